@@ -2,12 +2,28 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
+from gymnasium import spaces
 
-if TYPE_CHECKING:
-    from sb3_ac_family.mdp.finite import FiniteMDP
+from sb3_ac_family.mdp.solver import Solver
+
+
+class SolvedMDP(Protocol):
+    """The members of a `FiniteMDP` that are needed to report its values by observation."""
+
+    initial: np.ndarray
+    cells: np.ndarray
+    action_space: spaces.Discrete
+    solver: Solver
+
+    @property
+    def terminal(self) -> np.ndarray:
+        """For each state, whether it is terminal."""
+
+    def sum_by_observation(self, by_state: np.ndarray) -> np.ndarray:
+        """Turn an array by state into a table by observation."""
 
 
 @dataclass(eq=False)
@@ -19,13 +35,14 @@ class Solution:
     episode that started there might never end.
 
     Attributes:
+        mdp: The `FiniteMDP` that was solved.
         policy: The probabilities of the actions, by state.
         v: V by state.
         q: Q by state and action.
         plan: From `solve` with a horizon, the index of the best action by step and state. `policy` is its first step.
     """
 
-    mdp: "FiniteMDP"
+    mdp: SolvedMDP
     policy: np.ndarray = field(repr=False)
     v: np.ndarray = field(repr=False)
     q: np.ndarray = field(repr=False)
