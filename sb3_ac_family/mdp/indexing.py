@@ -9,15 +9,15 @@ from gymnasium import spaces
 
 
 class ObservationIndex:
-    """Maps observations to the cells of a table, which has one axis for each number in an observation."""
+    """Maps observations to the cells of a table, which has one axis for each number in an observation.
+
+    A cell is a position in the flattened table. Tuples and Dicts are read depth first, in the space's own order.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self._keys: list[Any] | None = None
-        self._parts = [space]
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            self._keys = list(space.spaces) if isinstance(space, spaces.Dict) else list(range(len(space)))
-            self._parts = [space[key] for key in self._keys]
+        self._layout = _layout(space)
+        self._parts = _split(self._layout, space)
         sizes, starts = zip(*map(_axes, self._parts), strict=True)
         self.shape = tuple(int(size) for size in np.concatenate(sizes))
         self.size = math.prod(self.shape)
@@ -26,53 +26,76 @@ class ObservationIndex:
         self._is_plain = isinstance(space, spaces.Discrete) and space.start == 0
 
     def cells(self, observations: Any) -> np.ndarray:
-        """The flat cell of each observation in a batch. A single observation gives an array of one."""
+        """The cell of each observation in a batch, as a flat array. A single observation gives an array of one."""
         try:
             if self._is_plain and isinstance(observations, np.ndarray) and observations.dtype.kind == "i":
-                return np.ravel_multi_index((observations.ravel(),), self.shape)  # Only checks the bounds.
-            columns = [
-                column
-                for value, part in zip(self._split(observations), self._parts, strict=True)
-                for column in np.asarray(value).reshape(-1, math.prod(part.shape or ())).T
-            ]
-            whole = [column if column.dtype.kind in "iub" else _as_integers(column) for column in columns]
-            offsets = [column - start for column, start in zip(whole, self._starts, strict=True)]
-            return np.ravel_multi_index(offsets, self.shape)
+                # Each observation is its own cell, so this call only checks the bounds.
+                return np.ravel_multi_index((observations.ravel(),), self.shape)
+            values = _split(self._layout, observations)
+            blocks = [_rows(value, part.shape or ()) for value, part in zip(values, self._parts, strict=True)]
+            numbers = np.concatenate(blocks, axis=1)  # Raises if the parts hold different numbers of observations.
+            return np.ravel_multi_index(tuple((numbers - self._starts).T), self.shape)
         except (ValueError, TypeError, LookupError):
-            raise ValueError(f"The observation {observations!r} is not in the space {self.space}.") from None
+            raise self._refusal(observations) from None
 
     def is_batch(self, observation: Any) -> bool:
         """Whether `observation` has a leading batch axis."""
-        return np.ndim(self._split(observation)[0]) > len(self._parts[0].shape or ())
+        try:
+            return np.ndim(_split(self._layout, observation)[0]) > len(self._parts[0].shape or ())
+        except (ValueError, TypeError, LookupError):
+            raise self._refusal(observation) from None
 
     def batch(self, cells: np.ndarray) -> Any:
         """The observations of these cells, laid out as a `VecEnv` returns them."""
         if self._is_plain:
             return cells.astype(self.space.dtype)
         numbers = np.stack(np.unravel_index(cells, self.shape), axis=1) + self._starts
-        return self._join(
-            [
-                columns.reshape(len(cells), *(part.shape or ())).astype(part.dtype)
-                for columns, part in zip(np.split(numbers, self._splits, axis=1), self._parts, strict=True)
-            ]
+        arrays = (
+            columns.reshape(len(cells), *(part.shape or ())).astype(part.dtype)
+            for columns, part in zip(np.split(numbers, self._splits, axis=1), self._parts, strict=True)
         )
+        return _join(self._layout, arrays)
 
     def each(self, cells: np.ndarray) -> Iterator[Any]:
         """The observations of these cells one by one, as a single env returns them."""
-        parts = [values.tolist() if values.ndim == 1 else values for values in self._split(self.batch(cells))]
-        return map(self._join, zip(*parts, strict=True))
+        columns = [
+            values.tolist() if isinstance(part, spaces.Discrete) else map(np.asarray, values)
+            for values, part in zip(_split(self._layout, self.batch(cells)), self._parts, strict=True)
+        ]
+        return (_join(self._layout, iter(values)) for values in zip(*columns, strict=True))
 
-    def _split(self, observation: Any) -> list[Any]:
-        if self._keys is None:
-            return [observation]
-        if len(observation) != len(self._keys):
-            raise ValueError(f"The observation {observation!r} is not in the space {self.space}.")
-        return [observation[key] for key in self._keys]
+    def _refusal(self, observation: Any) -> ValueError:
+        return ValueError(f"The observation {observation!r} is not in the space {self.space}.")
 
-    def _join(self, values: Any) -> Any:
-        if self._keys is None:
-            return values[0]
-        return dict(zip(self._keys, values, strict=True)) if isinstance(self.space, spaces.Dict) else tuple(values)
+
+def _layout(space: spaces.Space) -> Any:
+    """How a space is nested: a tuple for a Tuple, a dict for a Dict, and None for a part that has no members."""
+    if isinstance(space, spaces.Tuple) and len(space):
+        return tuple(map(_layout, space.spaces))
+    if isinstance(space, spaces.Dict) and len(space):
+        return {key: _layout(member) for key, member in space.spaces.items()}
+    return None
+
+
+def _split(layout: Any, nested: Any) -> list[Any]:
+    """The innermost parts of a space, an observation or a batch that has this layout."""
+    if layout is None:
+        return [nested]
+    if len(nested) != len(layout):
+        raise ValueError("wrong number of parts")
+    parts = []
+    for key, inner in layout.items() if isinstance(layout, dict) else enumerate(layout):
+        parts += _split(inner, nested[key])
+    return parts
+
+
+def _join(layout: Any, parts: Iterator[Any]) -> Any:
+    """The inverse of `_split`."""
+    if layout is None:
+        return next(parts)
+    if isinstance(layout, dict):
+        return {key: _join(inner, parts) for key, inner in layout.items()}
+    return tuple([_join(inner, parts) for inner in layout])
 
 
 def _axes(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +113,13 @@ def _axes(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def _as_integers(values: np.ndarray) -> np.ndarray:
-    if not np.all(np.isfinite(values) & (values == np.floor(values))):
-        raise ValueError("not whole numbers")
-    return values.astype(np.int64)
+def _rows(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """One part's integers, with a row for each observation. Any axes before `shape` are batch axes."""
+    array = np.asarray(value)
+    if shape and array.shape[-len(shape) :] != shape:
+        raise ValueError("wrong shape")
+    if array.dtype.kind not in "ib":
+        if not np.all((np.abs(array) < np.float64(2**63)) & (array == np.floor(array))):
+            raise ValueError("not whole numbers that fit in int64")
+        array = array.astype(np.int64)
+    return array.reshape(-1, math.prod(shape))
