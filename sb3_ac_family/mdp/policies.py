@@ -49,10 +49,18 @@ def model_probabilities(model: Any, observations: Any, actions: spaces.Discrete,
             model.policy.set_training_mode(False)
             with th.no_grad():
                 distribution: Any = model.policy.get_distribution(model.policy.obs_to_tensor(observations)[0])
-            return distribution.distribution.logits.double().softmax(dim=1).cpu().numpy()
+            chances = distribution.distribution.logits.double().softmax(dim=1).cpu().numpy()
+            if actions.start != 0 and _counts_from_zero(model, observations, chances):
+                return chances @ _one_hot(np.arange(actions.n), actions, "The model")
+            return chances
     greedy = _one_hot(np.ravel(model.predict(observations, deterministic=True)[0]), actions, "The model")
     epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)  # DQN and QR-DQN
     return (1 - epsilon) * greedy + epsilon / int(actions.n)
+
+
+def _counts_from_zero(model: Any, observations: Any, chances: np.ndarray) -> bool:
+    """Whether `predict` returns an action's position without adding the start of the space, as SB3's own models do."""
+    return np.array_equal(np.ravel(model.predict(observations, deterministic=True)[0]), chances.argmax(axis=1))
 
 
 def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: spaces.Discrete, name: str) -> np.ndarray:
@@ -69,7 +77,8 @@ def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: sp
                 f"{name} gave different answers for the observation {observation!r}. "
                 "A random policy must return its probabilities, not a sampled action."
             )
-        if first.shape == table.shape[1:] and (actions.n > 1 or first[0] == 1):
+        # With only one action, an array of one number is a probability if it is 1, and otherwise the action.
+        if first.shape == table.shape[1:] and (actions.n > 1 or abs(first[0] - 1) <= SUM_TOLERANCE):
             table[cell] = _normalised(first[None], index, name, first_cell=cell)[0]
         elif first.size == 1:
             table[cell] = _one_hot(first.ravel(), actions, name)[0]
@@ -83,7 +92,7 @@ def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: sp
 
 def _numbers(value: Any, name: str) -> np.ndarray:
     try:
-        return np.asarray(value, dtype=float)
+        return np.array(value, dtype=float)  # A copy, because a function may reuse the array that it returns.
     except (TypeError, ValueError):
         raise ValueError(f"{name} must give actions or probabilities as numbers, got {value!r}.") from None
 
