@@ -41,7 +41,8 @@ class FiniteMDPVecEnv(VecEnv):
 
     def reset(self) -> Any:
         if self._seeds[0] is not None:
-            self._rng = np.random.default_rng([self._seeds[0], self.num_envs])  # Apart from the seed's plain stream.
+            # A model may get the same seed. The second number keeps the env's draws independent of the model's.
+            self._rng = np.random.default_rng([self._seeds[0], self.num_envs])
         states = self._sampler.start(self._rng.random(self.num_envs))
         states[:] = [options.get("start_state", state) for options, state in zip(self._options, states, strict=True)]
         self.restart(np.arange(self.num_envs), states)

@@ -62,12 +62,12 @@ class RacetrackEnv(FiniteMDPEnv):
 
 @lru_cache(maxsize=4)
 def _racetrack_mdp(track: tuple[str, ...], slip: float) -> FiniteMDP:
-    """Its states are the positions and speeds that a car can reach, numbered as they are found."""
+    """The MDP of a track. Its states are the positions and speeds that a car can reach, in breadth-first order."""
     starts = [(row, column, 0, 0) for row, line in enumerate(track) for column, cell in enumerate(line) if cell == "S"]
     cars: list[Car] = list(starts)
     numbers = {car: state for state, car in enumerate(cars)}
     rows = []
-    for state, car in enumerate(cars):  # The list grows as the search goes.
+    for state, car in enumerate(cars):  # The loop appends each new state to `cars`, and so visits it later.
         for action, wanted in enumerate(ACCELERATIONS):
             for chance, acceleration in ((1 - slip, wanted), (slip, (0, 0))):
                 cell, moved = _drive(track, car, acceleration)

@@ -20,14 +20,15 @@ class Sampler:
         self._strides = [2**power for power in reversed(range(int(counts.max() - 1).bit_length()))]
         running = np.cumsum(mdp.outcomes.probability)
         self._bounds = running - np.repeat(np.append(0.0, running[self._last[:-1]]), counts)
-        self._bounds[self._last] = np.inf  # Rounding must never carry a draw into the next action's outcomes.
+        # Rounding can leave an action's last bound below 1, and a draw above it would pick the next action's outcome.
+        self._bounds[self._last] = np.inf
 
     def start(self, uniform: Any) -> Any:
-        """A start state."""
+        """The start state that each uniform number selects."""
         return self._starts[self._start_bounds.searchsorted(uniform, side="right")]
 
     def outcome(self, state: Any, action: Any, uniform: Any) -> Any:
-        """A position in `mdp.outcomes`, by bisection among those of the state and action alone."""
+        """The drawn outcome's position in `mdp.outcomes`, found by bisection among those of this state and action."""
         pair = state * self._n_actions + action
         found, last = self._first[pair], self._last[pair]
         for stride in self._strides:

@@ -65,7 +65,7 @@ class FiniteMDPEnv(gym.Env):
         return print(text) if self.render_mode == "human" else text
 
     def _picture(self) -> list[str]:
-        """Rows of the characters in `COLOURS`: here, every state in order."""
+        """The picture as rows of the characters in `COLOURS`. By default it has one cell for each state, in order."""
         cells = np.where(self.mdp.terminal, "F", ".")
         cells[self.state] = "@"
         width = min(len(cells), STATES_PER_ROW)

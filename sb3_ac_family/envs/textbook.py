@@ -1,4 +1,4 @@
-"""Three tiny tasks from the literature, each of which shows one thing going wrong."""
+"""Three tiny tasks from the literature, each of which shows a weakness of one kind of algorithm."""
 
 import numpy as np
 from gymnasium import spaces
@@ -24,7 +24,8 @@ class InfiniteVarianceEnv(FiniteMDPEnv):
 class ShortCorridorEnv(FiniteMDPEnv):
     """`ShortCorridor-v0`, Example 13.1 of Sutton and Barto.
 
-    Three states look alike, and the second swaps left (0) and right (1). Each step pays −1. Only a random policy ends.
+    Three states share one observation, and the second swaps left (0) and right (1). Each step pays −1. A policy that
+    always takes the same action never reaches the goal.
     """
 
     def __init__(self, render_mode: str | None = None) -> None:

@@ -7,7 +7,7 @@ from stable_baselines3.common.monitor import Monitor
 
 
 def ensure_time_limit(env: gym.Env, max_episode_steps: int = 1000) -> gym.Env:
-    """Give an env that has no time limit one, so that evaluating a policy that loops comes to an end.
+    """Add a time limit to an env that has none, so that an evaluation ends even if the policy loops.
 
     The limit goes beneath the env's `Monitor`. A `TimeLimit` outside it would hang `evaluate_policy`, which counts only
     the episodes that the `Monitor` sees end.

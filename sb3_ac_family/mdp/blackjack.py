@@ -19,10 +19,10 @@ HANDS = [(total, shown, ace) for total, shown, ace in product(range(4, 22), CARD
 
 
 def blackjack_fields(sab: bool, natural: bool) -> dict[str, Any]:
-    """The fields of its `FiniteMDP`.
+    """The fields of Blackjack's `FiniteMDP`. `sab` and `natural` are the options of Gymnasium's env.
 
-    A natural pays differently from a drawn soft 21 but looks the same, so it gets ten states of its own, after the 704
-    that stand for the observations.
+    The first 704 states are the observations. A natural (21 on the first two cards) has the same observation as any
+    other 21 with a usable ace, but can pay more. So ten more states hold the naturals, one for each dealer's card.
     """
     naturals = {shown: N_OBSERVATIONS + shown - 1 for shown in CARDS}
     playable = {_cell(*hand): (hand, False) for hand in HANDS}
@@ -78,6 +78,7 @@ def _dealer_results(shown: int) -> Iterator[tuple[int, bool, float]]:
 
 @cache
 def _play_out(total: int, ace: int) -> dict[int, float]:
+    """The chance of each final total when the dealer draws on from this hand."""
     if total >= 17:
         return {total: 1.0}
     finals: dict[int, float] = {}

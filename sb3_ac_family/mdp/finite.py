@@ -31,7 +31,7 @@ class FiniteMDP:
         action_space: A `Discrete` space.
         observation_space: A finite space. By default, the state's number.
         cells: For each state, the flat index of its observation. States may share one.
-        time_limit: Where simulators cut an episode. The exact answers apply it only when given as `horizon`.
+        time_limit: The steps after which simulators truncate an episode. The methods here use only `horizon`.
         action_masks: Of shape (states, actions). Simulators report it as `info["action_mask"]`.
     """
 
@@ -79,7 +79,7 @@ class FiniteMDP:
             rewards: Of shape (S, A) or (S, A, S).
             initial: The start state, or the chance of starting in each.
             terminal: The states that end an episode. By default, those that only lead to themselves and pay 0.
-            time_limit: Where simulators cut an episode.
+            time_limit: The steps after which simulators truncate an episode.
         """
         outcomes, n_states = outcomes_of_arrays(transitions, rewards, terminal)
         chances = np.arange(n_states) == initial if np.ndim(initial) == 0 else np.asarray(initial)
@@ -105,14 +105,14 @@ class FiniteMDP:
 
     @cached_property
     def terminal(self) -> np.ndarray:
-        """For each state, whether there is nothing to do in it: every action ends there at once and pays 0."""
+        """For each state, whether it is terminal: every action stays in it, pays 0 and ends the episode."""
         outcomes = self.outcomes
         idle = outcomes.terminated & (outcomes.reward == 0) & (outcomes.next_state == outcomes.state)
         return np.bincount(outcomes.state, ~idle) == 0
 
     @cached_property
     def reachable(self) -> np.ndarray:
-        """For each state, whether some policy can come to act in it."""
+        """For each state, whether some policy can reach it before the episode ends."""
         return self.solver.reachable(np.ones(self.solver.shape))
 
     def evaluate(self, policy: PolicyLike = None, *, gamma: float = 1.0, horizon: int | None = None) -> Solution:
@@ -156,7 +156,7 @@ class FiniteMDP:
     def visit_distribution(
         self, policy: PolicyLike = None, *, gamma: float = 1.0, horizon: int | None = None
     ) -> np.ndarray:
-        """The share of steps taken at each observation, where step t counts γᵗ."""
+        """The share of steps taken at each observation, where step t has the weight γᵗ."""
         _check_objective(gamma, horizon)
         visits = self.sum_by_observation(self.solver.visits(self._by_state(policy), gamma, horizon))
         return visits / visits.sum()
@@ -167,7 +167,8 @@ class FiniteMDP:
         policy = self._softmax(logits)
         if horizon is None:
             exact = self.evaluate(policy, gamma=gamma)
-            advantages = np.nan_to_num(exact.q - exact.v[:, None])  # NaN only where the policy never goes.
+            # Values are NaN only in states that the policy never visits, which add nothing to the gradient.
+            advantages = np.nan_to_num(exact.q - exact.v[:, None])
             visits = self.solver.visits(exact.policy, gamma)
             return self.sum_by_observation(visits[:, None] * exact.policy * advantages)
         chances = self._by_state(policy)
@@ -187,12 +188,13 @@ class FiniteMDP:
         return sparse.bsr_array((blocks, np.arange(len(blocks)), np.arange(len(blocks) + 1))).tocsr()
 
     def sum_by_observation(self, by_state: np.ndarray) -> np.ndarray:
-        """Lay an array whose first axis is the state out as a table, adding up the states that look alike."""
+        """Turn an array by state into a table by observation, adding up the states that share an observation."""
         table = np.zeros((self.index.size, *by_state.shape[1:]))
         np.add.at(table, self.cells, by_state)
         return table.reshape(*self.index.shape, *by_state.shape[1:])
 
     def _by_state(self, policy: PolicyLike) -> np.ndarray:
+        """The policy's probabilities by state. It may leave out only observations that it never reaches."""
         chances = policy_table(policy, self.index, self.action_space)[self.cells]
         unanswered = ~chances.any(axis=1)
         chances[unanswered] = 1 / self.n_actions

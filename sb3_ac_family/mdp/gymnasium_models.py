@@ -14,7 +14,7 @@ from sb3_ac_family.mdp.blackjack import blackjack_fields
 from sb3_ac_family.mdp.outcomes import Outcomes
 
 #: Wrappers that leave observations, actions, rewards and the ends of episodes as they are.
-ONLOOKERS = (
+NEUTRAL_WRAPPERS = (
     Monitor,
     wrappers.HumanRendering,
     wrappers.OrderEnforcing,
@@ -23,7 +23,7 @@ ONLOOKERS = (
     wrappers.RecordVideo,
     wrappers.RenderCollection,
 )
-#: By name, because importing the zoo puts the second in the place of the first.
+#: Matched by name, because importing rl_zoo3 replaces Gymnasium's `TimeLimit` class with `PatchedTimeLimit`.
 TIME_LIMITS = ("gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit")
 
 
@@ -39,7 +39,7 @@ class Description(NamedTuple):
 
 
 def describe(env: Any) -> Description:
-    """Look through the wrappers of an env, env id, `VecEnv` or `FiniteMDP` to its dynamics."""
+    """Unwrap an env, env id, `VecEnv` or `FiniteMDP`, and read its dynamics and its time limit."""
     if isinstance(env, str):
         with gym.make(env) as made:
             return describe(made)
@@ -53,7 +53,7 @@ def describe(env: Any) -> Description:
             limits.append(vars(env)["_max_episode_steps"])
         elif type(env) is wrappers.FlattenObservation:
             flattened = True
-        elif not isinstance(env, ONLOOKERS):
+        elif not isinstance(env, NEUTRAL_WRAPPERS):
             raise NoExactModelError(f"The wrapper {type(env).__name__} may change the task. Pass the env without it.")
         env = env.env
     fields = _fields(env)

@@ -29,7 +29,7 @@ class Outcomes(NamedTuple):
         return Outcomes(*(column[which] for column in self))
 
     def checked(self, n_states: int, n_actions: int) -> "Outcomes":
-        """The possible outcomes, sorted by state and action, with probabilities that sum to exactly 1."""
+        """Validate the outcomes, drop those of probability 0, sort by state and action, and renormalise."""
         for name, size in (("state", n_states), ("action", n_actions), ("next_state", n_states)):
             column = np.asarray(getattr(self, name))
             wrong = ~np.isin(column, np.arange(size))

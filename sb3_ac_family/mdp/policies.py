@@ -14,14 +14,14 @@ from sb3_ac_family.mdp.indexing import ObservationIndex
 #: A table of probabilities, a table of actions, a function of one observation, or None for the uniform policy.
 PolicyLike = ArrayLike | Callable[[Any], Any] | None
 
-#: Loose enough for probabilities that were computed in float32.
+#: How far from 1 probabilities may sum. It is loose enough for those that were computed in float32.
 SUM_TOLERANCE = 1e-5
 
 
 def policy_table(
     policy: PolicyLike, index: ObservationIndex, actions: spaces.Discrete, name: str = "policy"
 ) -> np.ndarray:
-    """Probabilities of shape (observations, actions). A row is zero where a function has no answer."""
+    """Probabilities of shape (observations, actions). A row is zero where a function raises `LookupError`."""
     n_actions = int(actions.n)
     if policy is None:
         return np.full((index.size, n_actions), 1 / n_actions)
@@ -65,12 +65,12 @@ def _counts_from_zero(model: Any, observations: Any, chances: np.ndarray) -> boo
 
 def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: spaces.Discrete, name: str) -> np.ndarray:
     table = np.zeros((index.size, int(actions.n)))
-    # One draw of a function that samples its action would pass for a deterministic policy, so ask more than once.
+    # Called only once, a function that samples its action would look deterministic. So compare several calls.
     n_calls = max(2, 500 // index.size)
     for cell, observation in enumerate(index.each(np.arange(index.size))):
         try:
             first, *others = (_numbers(policy(observation), name) for _ in range(n_calls))
-        except LookupError:  # A chart need not list observations that never occur, such as a Blackjack total of 0.
+        except LookupError:  # A function may leave out observations that never occur, such as a Blackjack total of 0.
             continue
         if not all(np.array_equal(first, other, equal_nan=True) for other in others):
             raise ValueError(

@@ -46,7 +46,8 @@ def optimal_return(env: Any) -> float | None:
     """The best expected undiscounted return of an env or env id within its time limit.
 
     None where no exact answer is known: the env has no exact model, a wrapper may change the task, or the return has
-    no bound. Where states look alike, as in the short corridor, it is the best return of a policy without memory.
+    no bound. Where states share an observation, as in the short corridor, it is the best return of a policy without
+    memory.
     """
     try:
         mdp = FiniteMDP.from_env(env)
@@ -57,8 +58,9 @@ def optimal_return(env: Any) -> float | None:
     if len(np.unique(visible)) == len(visible):
         return best.expected_return
     if np.isclose(_score(mdp, best.actions), best.expected_return, rtol=1e-9, atol=0):
-        return best.expected_return  # Telling the look-alikes apart gains nothing, as in Blackjack.
-    return _best_coin(mdp) if (mdp.index.size, mdp.n_actions) == (1, 2) else None
+        # A policy that sees only the observation does as well as one that sees the state, as in Blackjack.
+        return best.expected_return
+    return _best_random_return(mdp) if (mdp.index.size, mdp.n_actions) == (1, 2) else None
 
 
 def _score(mdp: FiniteMDP, policy: Any) -> float:
@@ -68,8 +70,8 @@ def _score(mdp: FiniteMDP, policy: Any) -> float:
         return -np.inf
 
 
-def _best_coin(mdp: FiniteMDP) -> float:
-    """With one observation and two actions, a policy is a single probability."""
+def _best_random_return(mdp: FiniteMDP) -> float:
+    """The best return with one observation and two actions, found by a search over the second action's chance."""
 
     def loss(chance: float) -> float:
         return -_score(mdp, np.reshape([1 - chance, chance], (*mdp.index.shape, 2)))

@@ -31,8 +31,8 @@ class Solution:
     """A policy and its exact values.
 
     `state_values`, `q_values` and `actions` are indexed by observation, like the tables of a tabular model. States
-    that look alike are averaged, each weighted by how often the policy visits it. At γ = 1, a value is NaN where an
-    episode that started there might never end.
+    that share an observation are averaged, each weighted by how often the policy visits it. At γ = 1, a value is NaN
+    where an episode that started there might never end.
 
     Attributes:
         mdp: The `FiniteMDP` that was solved.
@@ -77,7 +77,7 @@ class Solution:
 
     @cached_property
     def _shares(self) -> np.ndarray:
-        """Each state's part in its observation; equal parts where the policy visits none of the look-alikes."""
+        """Each state's share of the visits to its observation. An unvisited observation's states get equal shares."""
         cells = self.mdp.cells
         n_alike = np.bincount(cells)[cells]
         if n_alike.max() == 1:

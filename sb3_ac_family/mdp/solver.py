@@ -8,7 +8,8 @@ from scipy.sparse import csgraph, linalg
 
 from sb3_ac_family.mdp.outcomes import Outcomes
 
-#: An action counts as better only by this share of the largest value, so rounding cannot make policies cycle.
+#: An action replaces another only if it is better by this share of the largest value or reward. Without the margin,
+#: rounding errors could make policy iteration cycle.
 IMPROVEMENT = 1e-11
 SWEEPS_PER_EVALUATION = 300
 
@@ -34,7 +35,7 @@ class Solver:
         self.shape = (len(initial), n_actions)
         pair = outcomes.state * n_actions + outcomes.action
         goes_on = ~outcomes.terminated
-        #: Row s·A + a holds the chance of going on in each state; what it lacks of 1 is the chance of ending.
+        #: Row s·A + a holds p(s′ | s, a) for the steps that do not end the episode, so it may sum to less than 1.
         self.transitions = sparse.csr_array(
             (outcomes.probability[goes_on], (pair[goes_on], outcomes.next_state[goes_on])),
             shape=(len(initial) * n_actions, len(initial)),
@@ -53,7 +54,7 @@ class Solver:
         return sparse.csr_array(choice, shape=self.transitions.shape[::-1]) @ self.transitions
 
     def reachable(self, policy: np.ndarray) -> np.ndarray:
-        """Which states an episode can act in."""
+        """For each state, whether the policy can reach it before the episode ends."""
         return np.isfinite(_distances(self.chain(policy), self.initial > 0))
 
     def evaluate(self, policy: np.ndarray, gamma: float) -> np.ndarray:
@@ -98,7 +99,11 @@ class Solver:
             actions = improved
 
     def _improve(self, actions: np.ndarray, values: np.ndarray, gamma: float) -> np.ndarray:
-        """Sweeps of value iteration, which carry news across a large MDP for far less than an evaluation costs."""
+        """Better actions, found by sweeps of value iteration.
+
+        A single greedy step passes an improvement back by only one state. A sweep costs far less than an evaluation,
+        so many sweeps between evaluations solve a large MDP sooner.
+        """
         actions, values = actions.copy(), np.where(np.isnan(values), -np.inf, values)
         margin = IMPROVEMENT * max(np.abs(values[np.isfinite(values)]).max(), np.abs(self.rewards).max())
         for _ in range(SWEEPS_PER_EVALUATION):
@@ -111,7 +116,10 @@ class Solver:
         return actions
 
     def _shortest_way_out(self, surely: bool) -> np.ndarray:
-        """Actions that head for the end of the episode; with `surely`, only by ways that cannot get trapped."""
+        """The first policy of policy iteration: in each state, the action likeliest to move closer to an ending.
+
+        With `surely`, it avoids every action that may lead to a state from which the episode might never end.
+        """
         allowed = np.ones(self.shape, dtype=bool)
         while True:
             distance = _distances(self.chain(allowed * 1.0).T, (allowed * self.end_chance).sum(axis=1) > 0)
@@ -127,7 +135,7 @@ class Solver:
         return (allowed * progress).argmax(axis=1)
 
     def _trapped(self, policy: np.ndarray) -> np.ndarray:
-        """States from which no episode ends."""
+        """For each state, whether the policy has no chance of ending an episode from it."""
         return np.isinf(_distances(self.chain(policy).T, (policy * self.end_chance).any(axis=1)))
 
     def _system(self, policy: np.ndarray, gamma: float) -> tuple[sparse.csr_array, np.ndarray]:
@@ -150,7 +158,11 @@ def _distances(graph: sparse.sparray, sources: np.ndarray) -> np.ndarray:
 
 
 def _solve(matrix: sparse.sparray, target: np.ndarray) -> np.ndarray:
-    """A well-mixed chain converges in a few iterations but ruins an LU factorisation; a grid is the reverse."""
+    """Solve matrix · x = target. A large system tries BiCGSTAB first, and falls back on LU if that converges slowly.
+
+    Where any state soon leads to any other, BiCGSTAB needs few iterations, but the LU factors become dense. On a grid,
+    BiCGSTAB needs many iterations, but the factors stay sparse.
+    """
     scale = np.abs(target).max()
     if len(target) > 1000 and scale > 0:
         with np.errstate(all="ignore"):
