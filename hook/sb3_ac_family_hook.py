@@ -16,15 +16,22 @@ if TYPE_CHECKING:
 class ZooFinder:
     """Finds `rl_zoo3` through the other finders, and has it register the algorithms once it has run."""
 
+    searching = False
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != "rl_zoo3":
+        # Another finder may ask all the others too, this one included. Python's import lock keeps other threads out.
+        if name != "rl_zoo3" or self.searching:
             return None
-        for finder in sys.meta_path:
-            if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if spec.loader is not None:
-                    spec.loader = RegisteringLoader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
+        self.searching = True
+        try:
+            for finder in sys.meta_path:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                    if spec.loader is not None:
+                        spec.loader = RegisteringLoader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            self.searching = False
 
 
 class RegisteringLoader:
