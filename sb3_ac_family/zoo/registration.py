@@ -4,6 +4,8 @@ import functools
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ import gymnasium as gym
 import yaml
 
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
+from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import fit_to_observations, hyperparams_path
 from sb3_ac_family.zoo.search_spaces import ALGORITHMS
+from sb3_ac_family.zoo.tuning import run_trial
+from sb3_ac_family.zoo.values import NumberLoader
 
 Entries = tuple[dict[str, Any], dict[str, Any]]
 _files: dict[str, Path] = {}
@@ -31,7 +36,7 @@ def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.
         from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
         from rl_zoo3.utils import ALGOS
 
-        read = ExperimentManager.read_hyperparameters
+        wrapped = {name: wrap(getattr(ExperimentManager, name)) for name, wrap in WRAPPERS.items()}
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
             f"rl-zoo3's internals are not where version 2.9 keeps them ({error}). "
@@ -41,33 +46,97 @@ def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.
         raise ValueError(f"The zoo already has an algorithm under the key {key!r}: {ALGOS[key].__name__}")
     HYPERPARAMS_SAMPLER[key], HYPERPARAMS_CONVERTER[key] = algorithm.sample, dict  # type: ignore[assignment]
     if not _files:
-        ExperimentManager.read_hyperparameters = _reading_our_files(read)  # type: ignore[method-assign, assignment]
+        for name, method in wrapped.items():
+            setattr(ExperimentManager, name, method)
     _files[key] = Path(hyperparams)
 
 
-def _reading_our_files(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
+def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
     @functools.wraps(read)
     def read_hyperparameters(manager: Any) -> Entries:
-        import rl_zoo3
+        from rl_zoo3.utils import ALGOS
 
-        # Without -conf, the zoo looks in its own folder, where there is no file for these keys.
-        config, zoo = Path(manager.config), Path(rl_zoo3.__file__).parent
-        looks_in_zoo = config in [root / "hyperparams" / f"{manager.algo}.yml" for root in (zoo, zoo.parent)]
-        if manager.algo not in _files or not looks_in_zoo or config.exists():
+        if manager.algo not in _files:
             return read(manager)
-        manager.config = str(_files[manager.algo])
-        entries = yaml.safe_load(_files[manager.algo].read_bytes())
-        if manager.env_name.gym_id in entries or "default" not in entries:
-            return read(manager)
-        if manager.is_atari(manager.env_name.gym_id):
+        env_id, is_shipped = manager.env_name.gym_id, _lacks_a_file(manager)
+        if is_shipped:
+            manager.config = str(_files[manager.algo])
+        is_yaml = manager.config.endswith((".yml", ".yaml"))
+        entries = yaml.load(Path(manager.config).read_bytes(), NumberLoader) if is_yaml else {}
+        name = env_id if env_id in entries else "atari" if manager.is_atari(env_id) else "default"
+        if is_shipped and name == "atari" and name not in entries:
             raise ValueError(f"{manager.algo} has no entry for Atari games: give your own with -conf")
+        if manager.storage and manager.study_name and manager.trial_id is not None:  # The zoo skips trial 0.
+            tried = manager.load_trial(manager.storage, manager.study_name, manager.trial_id)
+            manager.custom_hyperparams = tried | (manager.custom_hyperparams or {})
+
         entry, _ = read(manager)
-        fitted = fit_to_observations(entry, _observation_space(manager, entry)) | (manager.custom_hyperparams or {})
-        if changes := {name: value for name, value in fitted.items() if value != entry[name]}:
-            print(f"Changed to suit the observations: {changes}")
-        return fitted, OrderedDict(sorted(fitted.items()))
+        given = dict(manager.custom_hyperparams or {})
+        if "env_kwargs" in entry and manager.env_kwargs:
+            given["env_kwargs"] = manager.env_kwargs
+        try:
+            entry = read_entry(entry | entries.get(name, {}) | given, ALGOS[manager.algo], env_id)
+        except ValueError as error:
+            raise ValueError(f"{_source(manager)}: {error}") from error
+        if is_shipped and name == "default":
+            fitted = fit_to_observations(entry, _observation_space(manager, entry))
+            if changes := {key: value for key, value in fitted.items() if key not in given and value != entry[key]}:
+                print(f"Changed to suit the observations: {changes}")
+            entry |= changes
+        manager.sb3_ac_entry = deepcopy(entry) if manager.optimize_hyperparameters else dict(entry)
+        return entry, OrderedDict(sorted(entry.items()))
 
     return read_hyperparameters
+
+
+def _explaining(setup: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(setup)
+    def setup_experiment(manager: Any) -> Any:
+        try:
+            return setup(manager)
+        except Exception as error:
+            if hasattr(manager, "sb3_ac_entry"):
+                error.add_note(f"{_source(manager)}: {manager.sb3_ac_entry}")
+                space = None
+                with suppress(Exception):  # The env itself may be what failed.
+                    space = _observation_space(manager, manager.sb3_ac_entry)
+                if space is not None:
+                    check_observations(space)
+            raise
+
+    return setup_experiment
+
+
+def _tuning(objective: Callable[[Any, Any], float]) -> Callable[[Any, Any], float]:
+    @functools.wraps(objective)
+    def tuning_objective(manager: Any, trial: Any) -> float:
+        if not hasattr(manager, "sb3_ac_entry"):
+            return objective(manager, trial)
+        return run_trial(objective, manager, manager.sb3_ac_entry, trial)
+
+    return tuning_objective
+
+
+# Each leaves the zoo's own algorithms to the method that it wraps.
+WRAPPERS: dict[str, Callable[[Any], Any]] = {
+    "read_hyperparameters": _reading,
+    "setup_experiment": _explaining,
+    "objective": _tuning,
+}
+
+
+def _lacks_a_file(manager: Any) -> bool:
+    """Without -conf, the zoo looks in its own folder, where there is no file for our keys."""
+    import rl_zoo3
+
+    config, zoo = Path(manager.config), Path(rl_zoo3.__file__).parent
+    return (
+        config in [root / "hyperparams" / f"{manager.algo}.yml" for root in (zoo, zoo.parent)] and not config.exists()
+    )
+
+
+def _source(manager: Any) -> str:
+    return f"In the entry from {manager.config}" + " with -params" * bool(manager.custom_hyperparams)
 
 
 def _observation_space(manager: Any, entry: dict[str, Any]) -> gym.Space:

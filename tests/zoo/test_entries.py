@@ -92,3 +92,35 @@ def test_moved_internals_are_named(monkeypatch):
     monkeypatch.delattr(exp_manager.ExperimentManager, "read_hyperparameters")
     with pytest.raises(RuntimeError, match=r"internals.*read_hyperparameters"):
         register()
+
+
+def from_lines(folder, lines, env_id="CartPole-v1"):
+    (folder / "mine.yml").write_text(f"default:\n  policy: MlpPolicy\n  n_timesteps: 9\n  {lines}\n")
+    return build(folder, "npg", env_id, config=str(folder / "mine.yml"))
+
+
+def test_a_file_is_read_as_it_was_meant(tmp_path):
+    lines = "normalize: None\n  learning_rate: 1e-2\n  env_kwargs: {is_slippery: 'no'}"
+    model = from_lines(tmp_path, lines, "FrozenLake-v1")
+    assert (model.get_vec_normalize_env(), model.lr_schedule(1)) == (None, 0.01)
+    assert len(model.get_env().get_attr("P")[0][0][0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("n_timesteps: 20.000", r"mine\.yml: n_timesteps is 20\.000"),
+        ("policy_kwargs: dict(activation_fn=nn.Relu)", r"mine\.yml: policy_kwargs is .*'Relu'"),
+        ("policy_kwargs: dict(net_arc=[8])", r"(?s)'net_arc'.*mine\.yml.*policy_kwargs"),
+    ],
+)
+def test_an_error_names_the_file_and_the_key(tmp_path, line, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        from_lines(tmp_path, line)
+
+
+def test_a_part_of_the_observation_that_is_no_array_is_named(tmp_path, monkeypatch):
+    space = spaces.Dict(view=VECTOR, mission=spaces.Text(9))
+    monkeypatch.setitem(gym.registry, "Own-v0", gym.envs.registration.EnvSpec("Own-v0", lambda: Probe(space)))
+    with pytest.raises(ValueError, match=r"part 'mission' is a Text.*env_wrapper"):
+        build(tmp_path, "npg", "Own-v0")

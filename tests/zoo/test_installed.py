@@ -69,13 +69,13 @@ def test_every_other_command_and_algorithm(python, trained):
     commands = [
         "all_plots -a npg -e CartPole-v1 -f logs --no-display -o results",
         "plot_train -a npg -e CartPole-v1 -f logs -w 5",
-        "train --algo npg --env CartPole-v1 -n 1000 -f continued "
+        "train --algo npg --env CartPole-v1 -n 1000 --seed 1 -f continued "
         f"-i {trained.relative_to(python.folder)}/CartPole-v1.zip",
     ]
     for key in ALGORITHMS:
         task = f"--algo {key} --env {'Blackjack-v1' if key.startswith('mc') else 'Pendulum-v1'} -f each"
         commands += [
-            f"train {task} -n 600 --eval-freq 300 --eval-episodes 1",
+            f"train {task} -n 600 --eval-freq 300 --eval-episodes 1 --seed 1",
             f"enjoy {task} -n 5 --no-render",
             f"train {task} -n 200 -optimize --n-trials 1 --n-evaluations 1 --eval-episodes 1 --no-optim-plots --seed 1",
         ]

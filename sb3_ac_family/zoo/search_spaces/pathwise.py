@@ -15,7 +15,7 @@ def suggest_pathwise_pg(trial: "Trial") -> None:
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_categorical("batch_size", [64, 128, 256])
     trial.suggest_int("target_update_interval", 20, 1000, log=True)
-    trial.suggest_float("noise_std", 0.05, 0.5, log=True)
+    trial.suggest_float("noise_std", 0.05, 1.5, log=True)
 
 
 ALGORITHMS = {"pathwise_pg": ZooAlgorithm(PathwisePG, suggest_pathwise_pg)}

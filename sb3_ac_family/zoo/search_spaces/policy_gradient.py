@@ -22,9 +22,9 @@ def suggest_npg(trial: "Trial") -> None:
     trial.suggest_categorical("n_critic_updates", [2, 5, 10, 20])
 
 
-def suggest_first_order(trial: "Trial", lowest_rate: float = 1e-4) -> None:
+def suggest_first_order(trial: "Trial", lowest_rate: float = 1e-4, highest_rate: float = 1e-2) -> None:
     trial.suggest_categorical("gamma", GAMMAS)
-    trial.suggest_float("learning_rate", lowest_rate, 100 * lowest_rate, log=True)
+    trial.suggest_float("learning_rate", lowest_rate, highest_rate, log=True)
     trial.suggest_categorical("ent_coef", [0.0, 1e-3, 1e-2, 1e-1])
 
 
@@ -42,13 +42,14 @@ def suggest_qac(trial: "Trial") -> None:
 
 
 def suggest_ac_lambda(trial: "Trial") -> None:
-    suggest_first_order(trial, lowest_rate=1e-5)
+    # Plain gradient steps on tiles need far higher rates than a network does.
+    suggest_first_order(trial, lowest_rate=1e-5, highest_rate=2e-2)
     trial.suggest_categorical("gae_lambda", [0.0, 0.5, 0.8, 0.9, 0.95])
-    trial.suggest_float("critic_learning_rate", 1e-4, 1e-2, log=True)
+    trial.suggest_float("critic_learning_rate", 1e-4, 5e-2, log=True)
 
 
 def suggest_a3c(trial: "Trial") -> None:
-    suggest_first_order(trial, lowest_rate=3e-5)
+    suggest_first_order(trial, lowest_rate=3e-5, highest_rate=3e-3)
     trial.suggest_categorical("gae_lambda", LAMBDAS)
     trial.suggest_categorical("n_steps", [5, 16, 32, 64, 128])
 

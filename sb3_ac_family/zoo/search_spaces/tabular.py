@@ -18,7 +18,7 @@ def suggest_averaging(trial: "Trial") -> None:
 
 def suggest_epsilon_greedy(trial: "Trial") -> None:
     suggest_averaging(trial)
-    trial.suggest_float("exploration_final_eps", 0.005, 0.3, log=True)
+    trial.suggest_float("exploration_final_eps", 0.005, 0.5, log=True)
     trial.suggest_float("exploration_fraction", 0.1, 1.0)
 
 
