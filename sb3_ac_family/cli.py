@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--gym-packages", metavar="MODULE", help="modules that register your envs", **words)
     add("--seeds", type=int, default=5, metavar="N", help="how many seeds (default: 5)")
     add("--first-seed", type=int, default=0, metavar="SEED", help="where the seeds start (default: 0)")
-    add("-n", "--n-timesteps", type=float, metavar="N", help="steps a run (default: the entries', if they agree)")
+    add("-n", "--n-timesteps", metavar="N", help="steps a run (default: the entries', if they agree)")
     add("-o", "--output", required=True, metavar="FOLDER", help="where the runs and the report go")
     add = compare.add_argument_group("evaluation").add_argument
     add("--evaluations", type=int, default=10, metavar="N", help="points on each curve (default: 10)")
@@ -94,21 +94,36 @@ def build_parser() -> argparse.ArgumentParser:
 def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
     """`NAME:VALUE` words. As in the zoo a value is Python, but what is not, such as `8x8` or `lin_1e-3`, is text."""
     from sb3_ac_family.compare import ComparisonError
+    from sb3_ac_family.zoo.values import DOUBTFUL_NUMBER, Unquoted
 
+    words = {"true": True, "false": False, "null": None}
+    names = {spell(word): value for word, value in words.items() for spell in (str.lower, str.title, str.upper)}
     parsed = {}
     for pair in pairs:
         name, _, text = pair.partition(":")
         if not name.isidentifier() or not text:
             raise ComparisonError(f"Cannot read {pair!r}. Write NAME:VALUE with no space, such as gamma:0.9.")
         try:
-            value = eval(text, {"__builtins__": {"dict": dict}, "true": True, "false": False, "null": None})
+            is_doubtful = DOUBTFUL_NUMBER.match(text)
+            value = Unquoted(text) if is_doubtful else eval(text, {"__builtins__": {"dict": dict}, **names})
         except (NameError, SyntaxError):
-            value = text
+            value = Unquoted(text)
         except Exception as error:
             raise ComparisonError(f"Cannot read {pair!r}: {error}") from error
         # 1e5 is how people write a count.
-        parsed[name] = int(value) if isinstance(value, float) and "e" in text and value.is_integer() else value
+        parsed[name] = int(value) if isinstance(value, float) and "e" in text.lower() and value.is_integer() else value
     return parsed
+
+
+def _budget(text: str | None) -> Any:
+    from sb3_ac_family.compare import ComparisonError
+    from sb3_ac_family.zoo.checks import COUNTS
+    from sb3_ac_family.zoo.values import interpret
+
+    try:
+        return text and interpret("-n", parse_pairs([f"n:{text}"])["n"], COUNTS["n_timesteps"])
+    except ValueError as error:
+        raise ComparisonError(str(error)) from error
 
 
 def _compare(arguments: argparse.Namespace) -> int:
@@ -133,7 +148,7 @@ def _compare(arguments: argparse.Namespace) -> int:
             arguments.envs,
             output=arguments.output,
             seeds=range(arguments.first_seed, arguments.first_seed + arguments.seeds),
-            n_timesteps=arguments.n_timesteps,
+            n_timesteps=_budget(arguments.n_timesteps),
             evaluations=arguments.evaluations,
             eval_episodes=arguments.eval_episodes,
             eval_max_steps=arguments.eval_max_steps,

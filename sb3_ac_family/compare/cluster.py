@@ -17,7 +17,7 @@ from distributed import Client, Future, KilledWorker, LocalCluster, as_completed
 from distributed.comm import inproc
 
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.process import Outcome, Trainer, failure
+from sb3_ac_family.compare.process import Outcome, Trainer, describe_error, failure
 from sb3_ac_family.compare.settings import Run
 
 LOOPBACK = "127.0.0.1"
@@ -92,7 +92,7 @@ def _outcome_of(future: Future) -> Outcome:
     except KilledWorker:
         return failure("Several Dask workers in a row died while they held this run.")
     except Exception as error:  # Such as a worker that lacks this package.
-        return failure(f"{type(error).__name__}: {error}")
+        return failure(describe_error(error))
 
 
 @contextmanager

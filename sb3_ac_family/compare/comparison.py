@@ -85,7 +85,7 @@ def compare(
     Raises:
         ComparisonError: The plan cannot run. Nothing has been trained.
     """
-    from sb3_ac_family.compare import plan  # Only training needs the zoo.
+    from sb3_ac_family.compare import plan, rehearsal  # Only training needs the zoo.
 
     def optional(name: str, value: float | None) -> int | None:
         return None if value is None else plan.whole_number(name, value)
@@ -116,9 +116,10 @@ def compare(
     # Seed by seed, so that an interrupted comparison has about as many runs of each algorithm.
     runs = [Run(experiment, seed) for seed in chosen_seeds for experiment in experiments]
     missing = [run for run in runs if not store.is_stored(output, run)]
-    plan.check_runs_start(missing)
+    rehearsal.check_runs_start(missing)
     with store.claim(output, {id(run.experiment): run.experiment for run in missing}.values()):
         missing = [run for run in missing if not store.is_stored(output, run)]  # Another command may just have ended.
+        store.mark_current(output, experiments)
         if progress_bar:
             print(f"Runs to train: {len(missing)}. Stored before: {len(runs) - len(missing)}.", file=sys.stderr)
         failures = _train(missing, output, scheduler, jobs, progress_bar) if missing else {}

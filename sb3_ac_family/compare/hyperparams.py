@@ -1,6 +1,5 @@
 """Reading a zoo hyperparameter file, and finding the entry for a task in it."""
 
-import re
 import runpy
 from copy import deepcopy
 from pathlib import Path
@@ -11,17 +10,10 @@ import yaml
 from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_ac_family.compare.errors import ComparisonError, nearest
+from sb3_ac_family.zoo.values import NumberLoader
 
 GENERAL_ENTRIES = ("default", "atari")
 Entries = dict[str, dict[str, Any]]
-
-
-class NumberLoader(yaml.SafeLoader):
-    """Reads `1e-3` and `1e5` as numbers. To YAML 1.1 they are text."""
-
-    def construct_exponent(self, node: yaml.ScalarNode) -> float:
-        number = float(node.value)
-        return int(number) if number.is_integer() else number
 
 
 class StrictLoader(NumberLoader):
@@ -34,10 +26,6 @@ class StrictLoader(NumberLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} appears twice", problem_mark=key.start_mark)
             seen.append(key.value)
         return node
-
-
-NumberLoader.add_implicit_resolver("!exponent", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-NumberLoader.add_constructor("!exponent", NumberLoader.construct_exponent)
 
 
 def read_entries(path: Path, loader: type[NumberLoader] = NumberLoader) -> Entries:
@@ -80,12 +68,3 @@ def refuse_misspelt_entry(entries: Entries, env_id: str, path: Path) -> None:
     known = {name.lower() for name in (*gym.registry, *GENERAL_ENTRIES)}
     if slip := nearest(env_id, [name for name in entries if name.lower() not in known], cutoff=0.8):
         raise ComparisonError(f"{path} has an entry for {slip!r}, which is no registered env. Did you mean {env_id}?")
-
-
-def refuse_numbers_in_text(hyperparams: dict[str, Any], subject: str) -> None:
-    """Name a value such as `0,99`, which would otherwise fail somewhere inside the algorithm."""
-    for name, value in hyperparams.items():
-        if isinstance(value, str) and re.fullmatch(r"[-+−]?[.,]?\d[\d\s.,eE+%kM-]*", value):
-            raise ComparisonError(
-                f"{subject}: {name} is the text {value!r}. Write a number without quotes, as in 0.99, 1e-3 or 100000."
-            )

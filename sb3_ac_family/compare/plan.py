@@ -1,4 +1,4 @@
-"""From what the user asked for to experiments that are known to start. Every problem is named before the first run."""
+"""From what the user asked for to experiments. Every problem is named before the first run."""
 
 import importlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,22 +14,17 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_wrapper_class
 
 from sb3_ac_family.compare import catalogue
-from sb3_ac_family.compare.errors import ComparisonError, nearest
-from sb3_ac_family.compare.hyperparams import (
-    Entries,
-    NumberLoader,
-    StrictLoader,
-    find_entry,
-    read_entries,
-    refuse_misspelt_entry,
-    refuse_numbers_in_text,
-)
-from sb3_ac_family.compare.settings import MAX_SEED, SEEDS_PER_RUN, Experiment, Run, Task, Variant
-from sb3_ac_family.compare.training import rehearse
-from sb3_ac_family.mdp import optimal_return
+from sb3_ac_family.compare.code import algorithm_code, task_code
+from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
+from sb3_ac_family.compare.hyperparams import Entries, StrictLoader, find_entry, read_entries, refuse_misspelt_entry
+from sb3_ac_family.compare.optimum import exact_optimum
+from sb3_ac_family.compare.settings import MAX_SEED, SEEDS_PER_RUN, Experiment, Task, Variant, fingerprint, plain
+from sb3_ac_family.zoo.checks import check_observations, read_entry, read_env_kwargs
 from sb3_ac_family.zoo.entries import fit_to_observations
+from sb3_ac_family.zoo.values import NumberLoader
 
 MAX_LABEL_LENGTH = 80
+Optima = dict[str, tuple[float | None, list[str]]]  # By task, so that each is solved once.
 
 
 @dataclass(frozen=True)
@@ -44,26 +39,6 @@ class Options:
     env_kwargs: Mapping[str, Any]
     gym_packages: tuple[str, ...]
     device: str
-
-
-class Problems:
-    """Gathers errors, so that the user sees them all at once."""
-
-    def __init__(self) -> None:
-        self.messages: list[str] = []
-
-    @contextmanager
-    def noting(self, subject: str) -> Iterator[None]:
-        try:
-            yield
-        except ComparisonError as error:
-            self.messages.append(str(error))
-        except Exception as error:  # Envs, wrappers and algorithms can raise anything.
-            self.messages.append(f"{subject}: {type(error).__name__}: {error}")
-
-    def raise_any(self) -> None:
-        if self.messages:
-            raise ComparisonError("\n".join(dict.fromkeys(self.messages)))
 
 
 def whole_number(name: str, value: Any, lowest: int = 1, highest: int | None = None) -> int:
@@ -103,6 +78,7 @@ def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], option
             files.append((variant, _read_file(variant)))
 
     experiments = []
+    optima: Optima = {}
     for env_id in env_ids:
         if env_id not in gym.registry:
             problems.messages.append(
@@ -113,7 +89,7 @@ def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], option
         on_env = []
         for variant, entries in files:
             with problems.noting(f"{variant.label} cannot run on {env_id}"):
-                on_env.append(_plan_experiment(variant, entries, env_id, options))
+                on_env.append(_plan_experiment(variant, entries, env_id, options, optima))
         if len({experiment.task.n_timesteps for experiment in on_env}) > 1:
             budgets = ", ".join(f"{experiment.label} {experiment.task.n_timesteps:,}" for experiment in on_env)
             problems.messages.append(
@@ -122,15 +98,6 @@ def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], option
         experiments += on_env
     problems.raise_any()
     return experiments
-
-
-def check_runs_start(runs: Sequence[Run]) -> None:
-    """Build each experiment's envs and model once: only its constructor knows all that an algorithm refuses."""
-    problems = Problems()
-    for run in {id(run.experiment): run for run in runs}.values():
-        with problems.noting(f"{run.experiment.label} cannot run on {run.experiment.task.env}"):
-            rehearse(run)
-    problems.raise_any()
 
 
 def _file_of(variant: Variant) -> Path:
@@ -155,7 +122,7 @@ def _check_variant(variant: Variant, labels: list[str]) -> None:
         raise ComparisonError(f"The label {label!r} is used more than once. Give each variant its own.")
 
 
-def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: Options) -> Experiment:
+def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: Options, optima: Optima) -> Experiment:
     path = _file_of(variant)
     entry_name, entry = find_entry(entries, env_id, path)
     notes = [] if variant.conf is None else [f"Hyperparameters from {path.name}."]
@@ -165,31 +132,36 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         notes.append("No tuned entry for this task: the default entry was used.")
     elif entry_name not in (env_id, "atari"):
         notes.append(f"No entry for this version of the task: the entry for {entry_name} was used.")
-    hyperparams = {**entry, **variant.hyperparams}
+    source = f"the entry {entry_name} of {path}" + " and the variant's values" * bool(variant.hyperparams)
+    subject = f"{variant.label} on {env_id}, with {source}"
+    with _refusing(subject):
+        hyperparams = read_entry({**entry, **variant.hyperparams}, ALGOS[variant.algo], env_id)
+    with _refusing(f"The arguments of {env_id}"):
+        given_kwargs = read_env_kwargs(env_id, options.env_kwargs)
 
     # An entry's time limit is a training aid. Its other env arguments change the task, so they reach evaluation.
     entry_kwargs = dict(hyperparams.get("env_kwargs") or {})
     if limit := entry_kwargs.pop("max_episode_steps", None):
         notes.append(f"Its entry cuts training episodes at {limit} steps.")
-    env_kwargs = {**entry_kwargs, **options.env_kwargs}
+    env_kwargs = {**entry_kwargs, **given_kwargs}
 
     with closing(gym.make(env_id, **env_kwargs)) as env:
-        optimum = _optimum(env_id, env_kwargs, options.eval_max_steps)
         eval_max_steps = options.eval_max_steps or _evaluation_limit(env)
         wrap = get_wrapper_class(hyperparams)
         wrapped = wrap(env) if wrap else env
         _check_actions(variant, env_id, wrapped.action_space)
+        with _refusing(f"{variant.label} cannot run on {env_id}"):
+            check_observations(wrapped.observation_space)
         if entry_name == "default" and variant.conf is None:
-            fitted = {**_fit(variant.algo, entry, wrapped.observation_space), **variant.hyperparams}
+            own = {name: hyperparams[name] for name in variant.hyperparams if name in hyperparams}
+            fitted = _fit(variant.algo, hyperparams, wrapped.observation_space) | own
             if changes := _changes(hyperparams, fitted):
                 notes.append(f"The default entry was fitted to the observations: {changes}.")
             hyperparams = fitted
 
-    subject = f"{variant.label} on {env_id}"
-    refuse_numbers_in_text(hyperparams, subject)
     _check_policy(variant.algo, hyperparams.get("policy"), subject)
     if options.n_timesteps is None and "n_timesteps" not in hyperparams:
-        raise ComparisonError(f"{subject}: the entry in {path} has no n_timesteps. Add it, or give a budget with -n.")
+        raise ComparisonError(f"{subject}: the entry has no n_timesteps. Add it, or give a budget with -n.")
     budget = options.n_timesteps or whole_number(f"{subject}: n_timesteps", hyperparams["n_timesteps"])
     hyperparams["n_timesteps"] = budget
     if "n_envs" in hyperparams:
@@ -205,6 +177,10 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         eval_max_steps=eval_max_steps,
         deterministic=not (options.stochastic or zoo_samples_actions),
     )
+    if (key := fingerprint(plain(vars(task)))) not in optima:
+        optima[key] = exact_optimum(env_id, env_kwargs, options.eval_max_steps)
+    optimum, optimum_notes = optima[key]
+    of_task, of_algo = task_code(gym.spec(env_id), env_kwargs), algorithm_code(ALGOS[variant.algo], hyperparams)
     return Experiment(
         label=variant.label,
         algo=variant.algo,
@@ -213,15 +189,20 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         task=task,
         spec=gym.spec(env_id),
         gym_packages=options.gym_packages,
-        notes=tuple(notes),
+        notes=(*notes, *optimum_notes),
         optimum=optimum,
+        code={"task": of_task.versions, "algo": of_algo.versions},
+        modules=of_task.modules | of_algo.modules,
+        source=source,
     )
 
 
-def _optimum(env_id: str, env_kwargs: dict[str, Any], eval_max_steps: int | None) -> float | None:
-    limit = {"max_episode_steps": eval_max_steps} if eval_max_steps else {}
-    with closing(gym.make(env_id, **{**env_kwargs, **limit})) as env:
-        return optimal_return(env)
+@contextmanager
+def _refusing(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ComparisonError(f"{subject}: {error}") from error
 
 
 def _evaluation_limit(env: gym.Env) -> int | None:

@@ -4,6 +4,7 @@ A worker's threads share torch's generators, and a worker is a daemon, which may
 it, a run is repeatable, can be stopped at once, and can crash without taking others with it.
 """
 
+import errno
 import json
 import os
 import pickle
@@ -25,6 +26,9 @@ from sb3_ac_family.core.files import atomic_write
 
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 POLL_SECONDS = 0.05
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The exit status of a trainer that could not even write its error.
+NO_ROOM_STATUS = 74
 
 
 class Outcome(NamedTuple):
@@ -37,6 +41,23 @@ class Outcome(NamedTuple):
 def failure(error: str, details: str = "") -> Outcome:
     """The outcome of a run that did not finish."""
     return Outcome({"error": error, "details": details}, {})
+
+
+def describe_error(error: BaseException) -> str:
+    """One line about an error where runs are trained. A full disk is named, whichever error it ended in."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            return _no_room(str(cause))
+        cause = cause.__cause__ or cause.__context__
+    return f"{type(error).__name__}: {error}"
+
+
+def _no_room(cause: str) -> str:
+    return (
+        f"There was no room to write ({cause}). Runs are trained in {tempfile.gettempdir()}: "
+        "free some space there, or set TMPDIR to a folder that has more."
+    )
 
 
 class Trainer:
@@ -71,6 +92,8 @@ class Trainer:
                     self.close()
                     return failure("The run was cancelled.")
                 if (status := self._process.poll()) is not None:
+                    if status == NO_ROOM_STATUS:
+                        return failure(_no_room("the disk is full"))
                     output = self._log.read_bytes()[log_start:][-4000:].decode(errors="replace")
                     ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                     return failure(f"The run's process {ending}.", output)
@@ -122,6 +145,12 @@ def serve() -> None:
         try:
             record = train(pickle.loads((job / "run.pkl").read_bytes()), job / "zoo", report)
         except Exception as error:
-            record = failure(f"{type(error).__name__}: {error}", traceback.format_exc()).record
-        with atomic_write(job / "record.json") as file:
-            file.write(json.dumps(record).encode())
+            record = failure(describe_error(error), traceback.format_exc()).record
+            shutil.rmtree(job / "zoo", ignore_errors=True)  # This makes room for the record on a full disk.
+        try:
+            with atomic_write(job / "record.json") as file:
+                file.write(json.dumps(record).encode())
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                os._exit(NO_ROOM_STATUS)
+            raise

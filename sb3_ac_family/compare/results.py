@@ -1,8 +1,6 @@
 """Stored runs as tables: every evaluation, the final scores of each algorithm, and each pair of algorithms."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ import pandas as pd
 
 from sb3_ac_family.compare import statistics
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.settings import fingerprint
+from sb3_ac_family.compare.names import name_records
 from sb3_ac_family.compare.store import Record, read_records
 
 RESULT_COLUMNS = [
@@ -73,26 +71,12 @@ def final_scores(results: pd.DataFrame) -> pd.DataFrame:
 
 def load(*folders: str | os.PathLike[str]) -> list[Record]:
     """The records of the folders, each run once, with the names under which its `task` and its `algo` are shown."""
-    records: dict[tuple[str, int], Record] = {}
+    found: list[Record] = []
     for folder in folders:
-        if not (found := read_records(Path(folder))):
+        if not (in_folder := read_records(Path(folder))):
             raise ComparisonError(f"{folder} holds no runs. Give the output folder (-o) of `sb3-ac compare`.")
-        for record in found:
-            key = (record["experiment"], record["seed"])
-            if key not in records or "error" in records[key]:
-                records[key] = record
-
-    tasks = {fingerprint(record["settings"]["task"]): record["settings"]["task"] for record in records.values()}
-    titles = dict(_titles(tasks))
-    experiments = defaultdict(set)
-    for record in records.values():
-        record["task"] = titles[fingerprint(record["settings"]["task"])]
-        experiments[record["task"], record["settings"]["label"]].add(record["experiment"])
-    for record in records.values():
-        label = record["settings"]["label"]
-        is_shared = len(experiments[record["task"], label]) > 1
-        record["algo"] = f"{label} #{record['experiment'][:6]}" if is_shared else label
-    return sorted(records.values(), key=lambda record: (record["task"], record["algo"], record["seed"]))
+        found += in_folder
+    return sorted(name_records(found), key=lambda record: (record["task"], record["algo"], record["seed"]))
 
 
 def to_frame(records: list[Record]) -> pd.DataFrame:
@@ -108,16 +92,3 @@ def to_frame(records: list[Record]) -> pd.DataFrame:
         for name, column in columns.items():
             column += [constants[name]] * n_points if name in constants else evaluations[name]
     return pd.DataFrame(columns).astype({"exact_return": float, "optimum": float})
-
-
-def _titles(tasks: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """A title for each task: the env and the budget, and whatever else tells it from another with the same."""
-    namesakes = defaultdict(list)
-    for key, task in tasks.items():
-        arguments = ", ".join(f"{name}={value!r}" for name, value in task["env_kwargs"].items())
-        env = f"{task['env']} ({arguments})" if arguments else task["env"]
-        namesakes[f"{env}, {task['n_timesteps']:,} steps"].append(key)
-    for title, keys in namesakes.items():
-        differing = [name for name in tasks[keys[0]] if any(tasks[k][name] != tasks[keys[0]][name] for k in keys)]
-        for key in keys:
-            yield key, ", ".join([title, *(f"{name}={tasks[key][name]}" for name in differing)])

@@ -128,6 +128,8 @@ def _pair_table(algos: list[str], pairs: pd.DataFrame) -> Table:
 
 
 def _notes(finished: list[Record]) -> Iterator[str]:
+    if finished and "task" in finished[0]["other_code"]:
+        yield _other_code("env", finished[0]["other_code"]["task"])
     by_algo = {algo: list(runs) for algo, runs in groupby(finished, key=lambda run: run["algo"])}
     algos_by_note = defaultdict(list)
     for algo, runs in by_algo.items():
@@ -143,8 +145,10 @@ def _notes(finished: list[Record]) -> Iterator[str]:
         namesakes = [
             other[0] for other in by_algo.values() if other[0]["settings"]["label"] == runs[0]["settings"]["label"]
         ]
-        if len(namesakes) > 1:
+        if len({other["settings_id"] for other in namesakes}) > 1:
             notes.append(f"Kept apart from runs with the same label and other settings. {_own(runs[0], namesakes)}.")
+        if "algo" in runs[0]["other_code"]:
+            notes.append(_other_code("algorithm", runs[0]["other_code"]["algo"]))
         for note in notes:
             algos_by_note[note].append(algo)
     for note, algos in algos_by_note.items():
@@ -163,6 +167,11 @@ def _notes(finished: list[Record]) -> Iterator[str]:
             versions[package].add(version)
     if mixed := [f"{package} {' and '.join(sorted(used))}" for package, used in versions.items() if len(used) > 1]:
         yield f"These runs were made with different package versions: {'; '.join(mixed)}."
+
+
+def _other_code(subject: str, versions: dict[str, str]) -> str:
+    here = ", ".join(f"{name} is {version}" for name, version in versions.items())
+    return f"Kept apart from runs of another version of the {subject}'s code." + f" Here {here}." * bool(here)
 
 
 def _episode_error(runs: list[Record]) -> float | None:

@@ -1,4 +1,4 @@
-"""What defines a run. Two runs are pooled only if all of it but the seed is equal."""
+"""What defines a run. Two runs are pooled only if all of it but the seed is equal, the version of the code included."""
 
 import hashlib
 import json
@@ -62,15 +62,19 @@ class Experiment:
     hyperparams: dict[str, Any]
     device: str
     task: Task
-    # The rest is derived from the above or says where it came from, and does not tell experiments apart.
+    # These four are derived from the above or say where it came from, and do not tell experiments apart.
     spec: EnvSpec
     gym_packages: tuple[str, ...]
     notes: tuple[str, ...]
     optimum: float | None
+    # The version of each package behind the `task` and the `algo`, and the hashes of the modules that can be edited.
+    code: dict[str, dict[str, str]] = field(default_factory=lambda: {"task": {}, "algo": {}})
+    modules: dict[str, str] = field(default_factory=dict)
+    source: str = "its entry"  # Where the hyperparameters came from, for an error to say.
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """The part that tells experiments apart, as JSON values."""
+        """What tells experiments apart besides their `code`, as JSON values."""
         names = ("label", "algo", "hyperparams", "device")
         return plain({name: getattr(self, name) for name in names} | {"task": vars(self.task)})
 

@@ -1,5 +1,6 @@
 """Copies of the policy at given step counts. Scoring them after training leaves its clock and its generators alone."""
 
+import io
 import os
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import psutil
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_ac_family.core.files import atomic_write
 
 
 def read_clocks() -> np.ndarray:
@@ -42,7 +45,7 @@ class Snapshots(BaseCallback):
         self._last_paid_statistics: Any = None
 
     def _on_training_start(self) -> None:
-        th.save(self.model.policy.state_dict(), self._file("first"))
+        self._save(self.model.policy.state_dict(), "first")
         self._start = read_clocks()
 
     def _on_step(self) -> bool:
@@ -63,7 +66,7 @@ class Snapshots(BaseCallback):
             wall, cpu = (paused - self._start).round(6).tolist()
             self.times.append((wall, cpu))
             weights = self.model.policy.state_dict()
-            th.save((weights, self._last_paid_statistics or self._statistics()), self._file(point))
+            self._save((weights, self._last_paid_statistics or self._statistics()), point)
             self._last_paid_statistics = None
             if point == len(self.grid) - 1:
                 first = th.load(self._file("first"), weights_only=False)
@@ -81,6 +84,12 @@ class Snapshots(BaseCallback):
 
     def _statistics(self) -> Any:
         return getattr(self.model.get_vec_normalize_env(), "obs_rms", None)
+
+    def _save(self, content: Any, point: int | str) -> None:
+        # Through memory, since torch reports a full disk as an "unexpected pos".
+        th.save(content, buffer := io.BytesIO())
+        with atomic_write(self._file(point)) as file:
+            file.write(buffer.getbuffer())
 
     def _file(self, point: int | str) -> Path:
         return self.folder / f"{point}.pt"

@@ -3,6 +3,7 @@
 runs/<label>_<env>_<fingerprint>/       an experiment, and a zoo log folder (`enjoy -f`)
     <algo>/<env>_<seed + 1>/            a zoo run (`--exp-id`), with our run.json in it
     failed-<seed>.json                  until that seed succeeds
+.current/<fingerprint>                  the version of the code that the last command found for these settings
 """
 
 import json
@@ -18,33 +19,52 @@ from filelock import FileLock, Timeout
 from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.process import Outcome
 from sb3_ac_family.compare.settings import Experiment, Run, fingerprint
+from sb3_ac_family.compare.sources import releases
 from sb3_ac_family.core.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
 Record = dict[str, Any]
 
 
-def experiment_folder(output: Path, experiment: Experiment) -> Path:
-    """Named for people by label and env, and told apart by the fingerprint of its settings."""
+def experiment_folder(output: Path, experiment: Experiment, format_version: int = FORMAT_VERSION) -> Path:
+    """Named for people by label and env, and told apart by the fingerprint of its settings and its code."""
     words = [
         re.sub(r"\W+", "-", text, flags=re.ASCII)[:40].strip("-") for text in (experiment.label, experiment.task.env)
     ]
-    return output / "runs" / "_".join([*filter(None, words), fingerprint(experiment.settings)])
+    identity = experiment.settings if format_version == 1 else {**experiment.settings, "code": experiment.code}
+    return output / "runs" / "_".join([*filter(None, words), fingerprint(identity)])
 
 
-def run_folder(output: Path, run: Run) -> Path:
+def run_folder(output: Path, run: Run, format_version: int = FORMAT_VERSION) -> Path:
     """The zoo folder of `run`. The zoo counts its runs from 1."""
     name = f"{run.experiment.task.env.replace('/', '-')}_{run.seed + 1}"
-    return experiment_folder(output, run.experiment) / run.experiment.algo / name
+    return experiment_folder(output, run.experiment, format_version) / run.experiment.algo / name
 
 
 def is_stored(output: Path, run: Run) -> bool:
-    """Whether `run` has finished before."""
+    """Whether `run` has finished before, with the same code."""
+    if (older := run_folder(output, run, format_version=1) / RECORD_FILE).exists() and (
+        _read_record(output, older)["code"] == run.experiment.code
+    ):
+        return True
     folder = run_folder(output, run)
     if folder.exists() and not (folder / RECORD_FILE).exists():
         raise ComparisonError(f"{folder} has no {RECORD_FILE}. Move that folder away, and the run is trained again.")
     return folder.exists()
+
+
+def mark_current(output: Path, experiments: Iterable[Experiment]) -> None:
+    """Note which code is the present one. The newest runs do not say it, since an edit can be undone."""
+    for experiment in experiments:
+        for part, path in _markers(output, experiment.settings).items():
+            with atomic_write(path) as file:
+                file.write(fingerprint(experiment.code[part]).encode())
+
+
+def _markers(output: Path, settings: dict[str, Any]) -> dict[str, Path]:
+    folder = output / ".current"
+    return {"task": folder / fingerprint(settings["task"]), "algo": folder / fingerprint(settings)}
 
 
 @contextmanager
@@ -70,6 +90,7 @@ def save(output: Path, run: Run, outcome: Outcome) -> None:
     record = {
         "format_version": FORMAT_VERSION,
         "settings": experiment.settings,
+        "code": experiment.code,
         "seed": run.seed,
         "gym_packages": experiment.gym_packages,
         "notes": experiment.notes,
@@ -94,7 +115,7 @@ def save(output: Path, run: Run, outcome: Outcome) -> None:
 
 
 def read_records(output: Path) -> list[Record]:
-    """The records of the finished and the failed runs, each with its `folder` and its `experiment`'s fingerprint."""
+    """The records of the finished and the failed runs, each with its `folder` and what its `current` code is."""
     paths = [path for path in output.glob(f"runs/*/*/*/{RECORD_FILE}") if not path.parents[1].name.startswith(".")]
     return [_read_record(output, path) for path in sorted(paths) + sorted(output.glob("runs/*/failed-*.json"))]
 
@@ -103,14 +124,23 @@ def _read_record(output: Path, path: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
         if (version := record["format_version"]) <= FORMAT_VERSION:
-            found = {
-                "folder": path.parent.relative_to(output).as_posix(),
-                "experiment": fingerprint(record["settings"]),
-            }
-            return record | found
+            record = _from_format_1(record) if version == 1 else record
+            markers = _markers(output, record["settings"])
+            current = {part: markers[part].read_text() for part in record["code"] if markers[part].exists()}
+            return record | {"folder": path.parent.relative_to(output).as_posix(), "current": current}
     except (ValueError, KeyError, TypeError) as error:
         culprit = path.parent if path.name == RECORD_FILE else path
         raise ComparisonError(f"{path} is damaged ({error}). Move {culprit} away to train that run again.") from error
     raise ComparisonError(
         f"{path} has format version {version}, and this sb3-ac-family reads up to {FORMAT_VERSION}. Upgrade it."
     )
+
+
+def _from_format_1(record: Record) -> Record:
+    """Format 1 knows the releases of its packages but no other code, so it matches only runs that use no other."""
+    versions, task = releases(record.get("versions", {})), record["settings"]["task"]
+    code = {"task": {name: versions[name] for name in ["gymnasium"] if name in versions}, "algo": versions}
+    arguments = task["env_kwargs"]
+    if task["env"].startswith("FrozenLake") and arguments.get("map_name", "") is None and not arguments.get("desc"):
+        record |= {"optimum": None, "exact_return": None}  # It holds those of one random map.
+    return record | {"code": code}

@@ -1,15 +1,14 @@
 """One run: trained by the zoo's own ExperimentManager, scored on the task's grid, left as a zoo folder."""
 
 import argparse
-import io
 import platform
 import shlex
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from contextlib import closing
 from copy import deepcopy
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,9 @@ from sb3_ac_family import zoo
 from sb3_ac_family.compare.evaluation import play_episodes
 from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run
 from sb3_ac_family.compare.snapshots import Snapshots
+from sb3_ac_family.compare.sources import refuse_other_sources, versions_here
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 
-PACKAGES = ("sb3-ac-family", "stable-baselines3", "sb3-contrib", "rl-zoo3", "torch", "gymnasium", "numpy")
 MAX_EVALUATION_ENVS = 25
 
 
@@ -105,19 +104,10 @@ class RunManager(ExperimentManager):
         return shlex.join(words)
 
 
-def rehearse(run: Run) -> None:
-    """Build the run's envs and model and throw them away, raising what the run would raise."""
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
-        manager = RunManager(run, Path(scratch), device="cpu")  # The run's device may exist only on the workers.
-        manager.seed = None  # type: ignore[assignment]  # The caller's generators are not ours to seed.
-        env = manager.build_model().get_env()
-        assert env is not None
-        env.close()
-
-
 def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[str, Any]:
     """Train and score `run`, write its zoo folder, and return what was measured."""
     experiment, task = run.experiment, run.experiment.task
+    refuse_other_sources(experiment.modules)
     zoo.register()
     for package in experiment.gym_packages:
         import_module(package)
@@ -149,8 +139,9 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
     if not np.isfinite(returns).all():
         raise ValueError("An evaluation episode had a return that is NaN or infinite.")
     np.savez(folder / "evaluations.npz", timesteps=task.grid, results=returns, ep_lengths=lengths)
+    versions = versions_here(experiment.code["task"] | experiment.code["algo"])
     return {
-        "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES},
+        "versions": {"python": platform.python_version()} | versions,
         "policy_changed": snapshots.policy_changed,
         "exact_return": manager.exact_score(model),
         "evaluations": {

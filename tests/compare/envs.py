@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium as gym
@@ -57,8 +58,10 @@ class Troubled(Probe):
             raise RuntimeError("the <motor> stalled")
         if run in self.exits:
             os._exit(7)
-        if run == 1 and self.gate and Path(self.gate).exists():
-            Path(self.gate).write_text(str(os.getpid()))
+        if run == 1 and self.gate:
+            # Never created here: a gate that has just been removed would come back, and stay shut.
+            with suppress(FileNotFoundError), open(self.gate, "r+") as file:
+                file.write(f"{os.getpid():<10}")
             while Path(self.gate).exists():
                 time.sleep(0.05)
         return super().reset(seed=seed)

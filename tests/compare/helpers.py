@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -29,10 +30,11 @@ def plan(*algos, env=PROBE, **changes):
     return plan_experiments(variants, [env], Options(**options | changes))
 
 
-def store_scores(output, label, scores, *, env="Toy-v0", budget=100, hyperparams=None, episodes=4, **record):
+def store_scores(output, label, scores, *, env="Toy-v0", budget=100, hyperparams=None, episodes=4, code=None, **record):
     """Store a made-up run for each final score. Each peaked at 1,000 halfway; None is a failed run."""
     task = Task(env, {}, budget, 2, episodes, None, True)
     experiment = Experiment(label, "a2c", hyperparams or {}, "cpu", task, None, (), (), None)
+    experiment = replace(experiment, code=experiment.code | (code or {}))
     for seed, score in enumerate(scores):
         evaluations = {"timesteps": task.grid, "mean_return": [1000, score], "std_return": [0, record.get("std", 0)]}
         evaluations |= {"cut_episodes": [0, 0], "train_seconds": [2, 4], "cpu_seconds": [1, 2]}
@@ -44,6 +46,7 @@ def store_scores(output, label, scores, *, env="Toy-v0", budget=100, hyperparams
         }
         outcome = {"error": "Boom <i>", "details": "Traceback"} if score is None else measured | record
         store.save(output, Run(experiment, seed), Outcome(outcome, {}))
+    return experiment
 
 
 def wait_until(condition, seconds=180):

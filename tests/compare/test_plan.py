@@ -5,7 +5,7 @@ from rl_zoo3.utils import ALGOS
 
 from sb3_ac_family.cli import main, parse_pairs
 from sb3_ac_family.compare import ComparisonError, Variant, catalogue, compare, store
-from sb3_ac_family.compare.plan import check_runs_start
+from sb3_ac_family.compare.rehearsal import check_runs_start
 from sb3_ac_family.compare.settings import Run
 from tests.compare.helpers import PROBE, plan
 

@@ -155,8 +155,8 @@ def test_unreadable_folders_are_refused_by_name(tmp_path):
     store_scores(tmp_path, "a", [1])
     (path,) = tmp_path.rglob("run.json")
     text = path.read_text()
-    path.write_text(json.dumps(json.loads(text) | {"format_version": 2}))
-    with pytest.raises(ComparisonError, match=r"format version 2.*up to 1"):
+    path.write_text(json.dumps(json.loads(text) | {"format_version": 3}))
+    with pytest.raises(ComparisonError, match=r"format version 3.*up to 2"):
         read_results(tmp_path)
     path.write_text(text[:50])
     with pytest.raises(ComparisonError, match=r"run\.json is damaged"):
@@ -176,7 +176,7 @@ def test_a_save_that_fails_midway_leaves_no_run(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("failed-*"))
 
 
-def test_a_folder_in_format_1_opens_whole(tmp_path):
+def test_a_folder_in_format_1_opens_whole(tmp_path, releases_of_format_1):
     """The folder was written by version 0.1.0. Never write it again: add another for a new format."""
     output = Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
     stored = contents(output / "runs")

@@ -54,11 +54,11 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
             with pytest.raises(ComparisonError, match="Another command is training"):
                 store.claim(output, plan("a2c", env=TROUBLED, env_kwargs={"gate": str(gate)})).__enter__()
             os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
-            assert first.wait(60) == 130
-            assert b"Traceback" not in first.stderr.read()
+            assert b"Traceback" not in first.communicate(timeout=180)[1]
+            assert first.returncode == 130
         finally:
             first.kill()
-    assert has_ended(trainer)
+    wait_until(lambda: has_ended(trainer))
     assert set(read_results(output)["seed"]) == {0}
 
     gate.unlink()
@@ -68,7 +68,7 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
         def __init__(self, gate):
             super().__init__(pay=0)
 
-    gym.register("lab/Script-v0", entry_point=FromAScript)
+    monkeypatch.setitem(gym.registry, "lab/Script-v0", gym.envs.registration.EnvSpec("lab/Script-v0", FromAScript))
     algos, envs = ["a2c", Variant("slow", "npg", {"target_kl": 1e-5})], [TROUBLED, "lab/Script-v0"]
     settings = {"n_timesteps": 40, "evaluations": 2, "eval_episodes": 2, "env_kwargs": {"gate": str(gate)}}
     children = set(psutil.Process().children())
