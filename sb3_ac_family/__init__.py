@@ -3,18 +3,22 @@
 from importlib.metadata import version
 
 from sb3_ac_family import envs
-from sb3_ac_family.core.features import FourierBasis, TileCoding
-from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return
-from sb3_ac_family.pathwise import PathwisePG
-from sb3_ac_family.policy_gradient import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
-from sb3_ac_family.tabular import (
+from sb3_ac_family.algorithms import (
+    A3C,
+    NPG,
+    REINFORCE,
     MCControl,
     MCExploringStarts,
     MCPrediction,
     OffPolicyMCControl,
     OffPolicyMCPrediction,
-    TabularPolicy,
+    PathwisePG,
+    QActorCritic,
+    TDLambdaActorCritic,
 )
+from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return
+from sb3_ac_family.nets.features import FourierBasis, TileCoding
+from sb3_ac_family.policies.tabular import TabularPolicy
 from sb3_ac_family.zoo import register
 
 __version__ = version("sb3-ac-family")

@@ -1,9 +1,11 @@
-"""The promises that every algorithm of the family keeps, whichever SB3 base it stands on."""
+"""What every algorithm of the family is: its construction, its seeding, and the one `learn` loop."""
 
-import copy
 import inspect
-from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self, TypedDict
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal, Self
 
 import gymnasium as gym
 import numpy as np
@@ -13,86 +15,82 @@ from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family.core import checks
-from sb3_ac_family.core.monitor import BoundedMonitor
-from sb3_ac_family.core.quick_env import QuickVecEnv
-from sb3_ac_family.core.saving import FORMAT_VERSION, File, check_saved_model, safe_destination
-from sb3_ac_family.core.spaces import parts_of
+from sb3_ac_family import checks
+from sb3_ac_family.checks import Count, Fraction, Seed
+from sb3_ac_family.core.saving import Saveable
+from sb3_ac_family.declarations import REQUIRED, setting, state
+from sb3_ac_family.experience.collector import Locals
+from sb3_ac_family.experience.last_observation import last_observations_copied
+from sb3_ac_family.experience.monitor import BoundedMonitor
+from sb3_ac_family.experience.quick_env import QuickVecEnv
+from sb3_ac_family.spaces.observations import parts_of
 
 SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+Stats = dict[str, float]
+"""What an update has to report, by its name under `train/`."""
 
 
-class CommonOptions(TypedDict, total=False):
-    """The keywords that every constructor takes, with the meaning that SB3 gives them."""
+class FamilyAlgorithm(Saveable):
+    """Alternates collecting with training. `OnPolicy` and `OffPolicy` put it on SB3's two bases."""
 
-    policy_kwargs: dict[str, Any] | None
-    seed: int | None
-    device: th.device | str
-    verbose: int
-    tensorboard_log: str | None
-    stats_window_size: int
-    _init_setup_model: bool
-
-
-class FamilyAlgorithm(BaseAlgorithm):
-    """Goes before SB3's base among a class's parents: `class X(FamilyAlgorithm, OffPolicyAlgorithm)`.
-
-    A constructor passes `**self._sb3_options(common)` to SB3's, stores its hyperparameters, and ends with
-    `self._finish_init(common)`. Its `_setup_model`, which `load` calls too, starts with `self._check_settings()` and
-    calls `self.set_random_seed(self.seed)`, as SB3's own does.
-    """
-
-    algorithm_name: ClassVar[str]
-    """Written into saved files, so that a user's subclass and its parent open each other's."""
     default_timesteps: ClassVar[int] = 100_000
     default_log_interval: ClassVar[int] = 1
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
-    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (*SIMPLE_SPACES, spaces.Dict, spaces.Tuple)
-    rules: ClassVar[dict[str, checks.Rule]] = {
-        "gamma": checks.fraction,
-        "seed": checks.optional(
-            checks.number("a whole number in [0, 2³²)", lambda x: 0 <= x < 2**32 and x % 1 == 0, int)
-        ),
-    }
-    """Checks of attributes by name. Each class lists only its own; those of its parents apply too."""
+    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
+    """These may also be the parts of a Dict or a Tuple."""
+    sb3_arguments: ClassVar[dict[str, Any]]
+    """What SB3's base is given, where no setting has the name."""
 
-    rng: np.random.Generator
+    _policy: str | type[BasePolicy] = setting(
+        alias="policy", kw_only=False, doc='`"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or a policy class.'
+    )
+    _env: Any = setting(alias="env", kw_only=False, doc="An env, a `VecEnv` or a Gymnasium id.")
+    gamma: Fraction = setting(default=0.99, doc="Discount.")
+    policy_kwargs: dict[str, Any] | None = setting(default=None, doc="Arguments of the policy.")  # type: ignore[assignment]
+    seed: Seed | None = setting(default=None, doc="Seeds the model and its env.")
+    device: th.device | str = setting(default="auto", doc='"auto" is the CPU, unless there are images.')  # type: ignore[assignment]
+    verbose: int = setting(default=0, doc="1 prints the log.")
+    tensorboard_log: str | None = setting(default=None, doc="The folder for TensorBoard's files.")
+    _stats_window_size: Count = setting(alias="stats_window_size", default=100, doc="Episodes in the logged means.")
+
+    rng: np.random.Generator = state()
     """The model's own source of randomness."""
-    _n_learn_calls = 0
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        parent = next(base for base in cls.__bases__ if issubclass(base, FamilyAlgorithm))
-        if cls.__module__.startswith("sb3_ac_family.") or inspect.isabstract(parent):
-            cls.algorithm_name = cls.__name__
+    _n_learn_calls: int = state(0, saved=True)
+    _device_is_auto: bool = state()
+    _n_changes: int = state(0)
+    """Counts the assignments to settings."""
+    _iteration: int = state(0)
+    _log_interval: int | None = state(None)
+    _n_dumps: int = state(0)
 
     # Construction
 
-    @classmethod
-    def _keywords(cls) -> set[str]:
-        """The hyperparameters of the constructor, and of the one that a user's subclass passes them on to."""
-        names = set(CommonOptions.__annotations__)
-        for owner in cls.__mro__:
-            names |= inspect.signature(owner.__init__).parameters.keys()  # type: ignore[misc]
-            if owner.__name__ == cls.algorithm_name:
-                break
-        return names - {"self", "policy", "env", "args", "kwargs", "common"}
-
-    def _sb3_options(self, common: CommonOptions) -> dict[str, Any]:
-        """The common options as SB3's constructors take them."""
-        checks.refuse_unknown(type(self).__name__, common, self._keywords())
-        self._device_is_auto = common.get("device", "auto") == "auto"
-        options: dict[str, Any] = {key: value for key, value in common.items() if key != "_init_setup_model"}
-        return {**options, "policy_kwargs": copy_dicts(common.get("policy_kwargs") or {})}
-
-    def _finish_init(self, common: CommonOptions) -> None:
-        if common.get("_init_setup_model", True):
+    def __init__(self, policy: Any, env: Any, *, _init_setup_model: bool = True, **given: Any) -> None:
+        checks.refuse_unknown(type(self).__name__, given, self._keywords())
+        vars(self).update({name: item.default for name, item in self.states.items() if item.default is not REQUIRED})
+        own = {name: item for name, item in self.settings.items() if item.kw_only}
+        values = {name: given.get(item.keyword or "", item.default) for name, item in own.items()}
+        values["policy_kwargs"] = copy_dicts(values["policy_kwargs"] or {})
+        self._device_is_auto = values["device"] == "auto"
+        sb3_constructor: Any = super().__init__
+        taken = inspect.signature(sb3_constructor).parameters
+        for_sb3 = {key: values.pop(name) for name, item in own.items() if (key := item.keyword or name) in taken}
+        sb3_constructor(policy, env, **self.sb3_arguments | for_sb3)
+        vars(self).update(values)
+        self._logger = Logger(None, [])  # So that `train` can be called before any `learn`.
+        self._choose_defaults()
+        if _init_setup_model:
             self._setup_model()
+
+    def _choose_defaults(self) -> None:
+        """Set the saved state that a new model derives from its settings. `load` then puts the file's in its place."""
 
     @classmethod
     def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -107,23 +105,12 @@ class FamilyAlgorithm(BaseAlgorithm):
                 f"{cls.__name__} needs finite action bounds, not {action_space}. "
                 "gymnasium.wrappers.TransformAction can set them."
             )
-        for space in (observation_space, *parts_of(observation_space).values()):
+        for space in parts_of(observation_space).values() or [observation_space]:
             if not isinstance(space, cls.observation_spaces):
                 raise ValueError(
-                    f"{cls.__name__} takes {_names(cls.observation_spaces)} observations, not {space}. "
-                    "gymnasium.wrappers.TransformObservation can convert them."
+                    f"{cls.__name__} takes {_names(cls.observation_spaces)} observations, or a Dict or Tuple of these, "
+                    f"not {space}. gymnasium.wrappers.TransformObservation can convert them."
                 )
-
-    def _check_settings(self) -> None:
-        if not hasattr(self, "observation_space"):
-            raise ValueError(f"{type(self).__name__} needs an env or an env id, got None")
-        rules = {name: rule for cls in type(self).__mro__[::-1] for name, rule in vars(cls).get("rules", {}).items()}
-        for name, rule in rules.items():
-            setattr(self, name, rule(name, getattr(self, name)))
-        self.check_spaces(self.observation_space, self.action_space)
-        parts = (self.observation_space, *parts_of(self.observation_space).values())
-        if self._device_is_auto and not any(is_image_space(part, normalized_image=True) for part in parts):
-            self.device = th.device("cpu")  # Without images, copying to a GPU costs more than the arithmetic.
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -136,6 +123,36 @@ class FamilyAlgorithm(BaseAlgorithm):
         if isinstance(env, gym.Env):
             env = QuickVecEnv(env)
         return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    def _setup_model(self) -> None:
+        """Check the settings, which `load` writes without a check, and build the model."""
+        if not hasattr(self, "observation_space"):
+            raise ValueError(f"{type(self).__name__} needs an env or an env id, got None")
+        self._is_built = False
+        vars(self).update(
+            {name: item.checked(getattr(self, name)) for name, item in self.settings.items() if item.rule}
+        )
+        self.check_spaces(self.observation_space, self.action_space)
+        parts = parts_of(self.observation_space).values() or [self.observation_space]
+        if self._device_is_auto and not any(is_image_space(part, normalized_image=True) for part in parts):
+            self.device = th.device("cpu")  # Without images, copying to a GPU costs more than the arithmetic.
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._build()
+        self._check_combination()
+        self._is_built = True
+
+    @abstractmethod
+    def _build(self) -> None:
+        """Make the policy, the trajectory, and the state that has no default."""
+
+    def _check_combination(self) -> None:
+        """Refuse settings that are each fine but have no meaning together."""
+
+    def _on_setting_changed(self, name: str) -> None:
+        self._n_changes += 1
+        if name == "learning_rate":
+            self._setup_lr_schedule()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""
@@ -159,84 +176,117 @@ class FamilyAlgorithm(BaseAlgorithm):
     ) -> Self:
         """Train as SB3's `learn` does. The budget is the class's `default_timesteps` unless one is given."""
         budget = self.default_timesteps if total_timesteps is None else total_timesteps
-        budget = checks.positive_int("total_timesteps", budget)
+        budget = checks.or_infinite(checks.positive_int)("total_timesteps", budget)
         interval = self.default_log_interval if log_interval == "auto" else log_interval
-        interval = checks.optional(checks.positive_int)("log_interval", interval)
+        self._log_interval = checks.optional(checks.positive_int)("log_interval", interval)
         if self.env is None:
             raise ValueError("This model has no env to learn in: pass env= to load, or call set_env")
+        self._check_combination()
         self._n_learn_calls += 1
         if self.seed is not None:
             # SB3's buffers and noise draw from the global generators, which any other model may have moved since.
             utils.set_random_seed(int(self.rng.integers(2**31)))
         name = tb_log_name or type(self).__name__
         try:
-            return self._learn(budget, callback, interval, name, reset_num_timesteps, progress_bar)
+            budget, callback = self._setup_learn(budget, callback, reset_num_timesteps, name, progress_bar)
+            self._iteration = 0
+            self._n_dumps = self._log_clock() // (self._log_interval or 1)
+            self._follow_progress()
+            self._follow_resets(self.env)
+            seen = Locals(self=self, total_timesteps=budget, callback=callback, env=self.env, iteration=0)
+            seen.update(log_interval=self._log_interval, tb_log_name=name, reset_num_timesteps=reset_num_timesteps)
+            seen.on_demand = self._locals_on_demand(seen)
+            callback.on_training_start(seen, globals())
+            with last_observations_copied(self.env), self._learning(callback):
+                self._alternate(callback)
+            callback.on_training_end()
         except BaseException:
-            self._last_obs = None  # The env may have moved on without us, so the next call must reset it.
+            # The env may have moved on without us, so the next call must reset it.
+            self._last_obs = self._step_under_way = None
             raise
+        return self
 
-    def _learn(self, *arguments: Any) -> Self:
-        """The training loop, given `learn`'s checked arguments in order. By default it is SB3's."""
-        return super().learn(*arguments)  # type: ignore[safe-super]
+    def _alternate(self, callback: BaseCallback) -> None:
+        n_changes = self._n_changes
+        while self._has_budget():
+            self._follow_progress()
+            if not self._collect_rollout(callback):
+                self._on_stop()
+                return
+            self._iteration += 1
+            self._log_if_due()
+            if n_changes != (n_changes := self._n_changes):
+                self._check_combination()
+            self._train_on_rollout()
+        self._on_budget_spent(callback)
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        resets_env = reset_num_timesteps or self._last_obs is None
-        budget, callback = super()._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        self._current_progress_remaining = 1 - self.num_timesteps / budget
-        if resets_env:
-            checks.require_finite("observation", self._last_obs)
-            self._on_env_reset()
-        return budget, callback
+    @abstractmethod
+    def _collect_rollout(self, callback: BaseCallback) -> bool:
+        """Call `collect_rollouts` as SB3's base does. False means that a callback has stopped training."""
 
-    def _on_env_reset(self) -> None:
-        """`learn` has reset the env: end whatever return or trace was under way."""
+    @abstractmethod
+    def _train_on_rollout(self) -> None:
+        """Call `train` as SB3's base does."""
+
+    @abstractmethod
+    def _log_clock(self) -> int:
+        """The count that `log_interval` refers to."""
+
+    @abstractmethod
+    def _dump(self) -> None:
+        """Call `dump_logs` as SB3's base does."""
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        """Holds whatever lasts for one call of `learn`."""
+        yield
+
+    @contextmanager
+    def _expecting_episodes(self) -> Iterator[None]:
+        """For a method that learns from whole episodes: say so if the budget is spent and none has ended."""
+        first_episode = self._episode_num
+        yield
+        if self._episode_num == first_episode and not self._has_budget():
+            warnings.warn(
+                f"No episode finished in {self.num_timesteps - self._num_timesteps_at_start:,} steps, and Monte Carlo "
+                "methods learn from whole episodes. Give the env a time limit with gymnasium.wrappers.TimeLimit, or "
+                "learn for longer.",
+                stacklevel=6,
+            )
+
+    def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
+        return {}
+
+    def _has_budget(self) -> bool:
+        return self.num_timesteps < self._total_timesteps
+
+    def _on_stop(self) -> None:
+        """A callback has stopped training. The model stays as it is, since the stop may have been for its score."""
+
+    def _on_budget_spent(self, callback: BaseCallback) -> None:
+        """The last update has been made."""
+
+    def _follow_progress(self) -> None:
+        """Schedules are read at a rollout's start, so the last update is not made at a rate of 0."""
+        collected = 0 if self.trajectory.closed else self.trajectory.pos * self.n_envs
+        self._update_current_progress_remaining(max(self.num_timesteps - collected, 0), self._total_timesteps)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
-    def _rate(self, rate: Any) -> float:
-        """The present value of a hyperparameter that passed `checks.scheduled`."""
+    def value_of(self, rate: Any) -> float:
+        """The present value of a setting that may be a schedule."""
         return float(rate(self._current_progress_remaining)) if callable(rate) else rate
 
-    # Saving
+    def _log_if_due(self) -> None:
+        if self._log_interval and self._log_clock() // self._log_interval > self._n_dumps:
+            self._n_dumps = self._log_clock() // self._log_interval
+            self._dump()
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "rng", "_device_is_auto"]
-
-    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save as SB3 does. An existing file is replaced only once the new one is whole."""
-        vars(self).update(algorithm_name=type(self).algorithm_name, format_version=FORMAT_VERSION)
-        with safe_destination(path, "zip") as file:
-            super().save(file, exclude, include)
-
-    @classmethod
-    def load(
-        cls, path: File, env: GymEnv | None = None, device: th.device | str = "auto", *args: Any, **kwargs: Any
-    ) -> Self:
-        """Load as SB3 does, and check the file's algorithm, its format version and every hyperparameter."""
-        known = cls._keywords() | inspect.signature(BaseAlgorithm.load).parameters.keys()
-        checks.refuse_unknown(f"{cls.__name__}.load", kwargs, known)
-        check_saved_model(path, cls.algorithm_name)
-        return super().load(path, env, device, *args, **kwargs)
-
-    def set_parameters(
-        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
-    ) -> None:
-        """Set parameters as SB3 does, from a dict or from a file of the same algorithm."""
-        if not isinstance(load_path_or_dict, dict):
-            check_saved_model(load_path_or_dict, self.algorithm_name)
-        else:  # torch's optimisers keep the tensors they are given, which would tie two models together.
-            load_path_or_dict = copy.deepcopy(load_path_or_dict)
-        super().set_parameters(load_path_or_dict, exact_match, device)
+    def _record(self, stats: Stats) -> None:
+        for name, value in stats.items():
+            self.logger.record(f"train/{name}", value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
 
 def copy_dicts(options: dict[str, Any]) -> dict[str, Any]:

@@ -5,14 +5,16 @@ The derivatives are with respect to z. A network carries them on to its paramete
 Everything is of the joint distribution: summed over the action's dimensions, never averaged.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import expit, log_expit
 
-Metric = Callable[[np.ndarray], np.ndarray]
+from sb3_ac_family.maths.arrays import Array, like, log_sigmoid, namespace, sigmoid
+
+Metric = Callable[[Array], Array]
 
 
 class Distribution(ABC):
@@ -27,24 +29,32 @@ class Distribution(ABC):
         """The actions that this noise selects."""
 
     @abstractmethod
-    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob(self, outputs: Array, actions: Array) -> Array:
+        """log π(a)."""
+
+    @abstractmethod
+    def score(self, outputs: Array, actions: Array) -> Array:
         """∂ log π(a) / ∂z."""
 
     @abstractmethod
-    def entropy(self, outputs: np.ndarray) -> np.ndarray:
+    def entropy(self, outputs: Array) -> Array:
         """H = −E log π."""
 
     @abstractmethod
-    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
+    def entropy_gradient(self, outputs: Array) -> Array:
         """∂H / ∂z."""
 
     @abstractmethod
-    def kl(self, outputs: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def kl(self, outputs: Array, other: Array) -> Array:
         """KL(π ‖ π_other)."""
 
     @abstractmethod
-    def fisher(self, outputs: np.ndarray) -> Metric:
+    def fisher(self, outputs: Array) -> Metric:
         """The map v ↦ Mv, row by row, where M = E[score scoreᵀ]."""
+
+    def excess(self, outputs: Array) -> Array:
+        """How far each output lies beyond the range in which it still changes the action, with its sign."""
+        return namespace(outputs).zeros_like(outputs)
 
 
 class Categorical(Distribution):
@@ -52,22 +62,29 @@ class Categorical(Distribution):
 
     def __init__(self, sizes: Sequence[int]) -> None:
         edges = np.cumsum([0, *sizes])
-        self._starts, self._width = edges[:-1], edges[-1]
-        self._groups = [slice(start, stop) for start, stop in pairwise(edges)]
+        self._starts, self._width = edges[:-1], int(edges[-1])
+        self._groups = [slice(start, stop) for start, stop in pairwise(edges.tolist())]
         self._group_of = np.repeat(np.arange(len(sizes)), sizes)
+        self._members = (self._group_of[:, None] == np.arange(len(sizes))).astype(np.float32)
 
-    def _group_sums(self, values: np.ndarray) -> np.ndarray:
-        if len(self._groups) == 1:
-            return values @ np.ones((self._width, 1), values.dtype)  # NumPy's sum is slow along a short axis.
-        return np.add.reduceat(values, self._starts, axis=1)[:, self._group_of]
+    def _group_sums(self, values: Array) -> Array:
+        """For each option, the sum over its group. A matrix product is faster than a sum along a short axis."""
+        sums = values @ like(self._members, values)
+        return sums if len(self._groups) == 1 else sums[:, self._group_of]
 
-    def log_probabilities(self, outputs: np.ndarray) -> np.ndarray:
+    def log_probabilities(self, outputs: Array) -> Array:
+        if not isinstance(outputs, np.ndarray):
+            return namespace(outputs).cat([outputs[:, group].log_softmax(1) for group in self._groups], 1)
         shifted = outputs - np.maximum.reduceat(outputs, self._starts, axis=1)[:, self._group_of]
         return shifted - np.log(self._group_sums(np.exp(shifted)))
 
-    def one_hot(self, actions: np.ndarray) -> np.ndarray:
-        chosen = np.zeros((len(actions), self._width), np.float32)
-        chosen[np.arange(len(actions))[:, None], actions + self._starts] = 1
+    def probabilities(self, outputs: Array) -> Array:
+        return namespace(outputs).exp(self.log_probabilities(outputs))
+
+    def one_hot(self, actions: Array) -> Array:
+        xp, device = namespace(actions), actions.device
+        chosen = xp.zeros((len(actions), self._width), dtype=xp.float32, device=device)
+        chosen[xp.arange(len(actions), device=device)[:, None], actions + like(self._starts, actions)] = 1
         return chosen
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -79,24 +96,27 @@ class Categorical(Distribution):
             return perturbed.argmax(1, keepdims=True)
         return np.stack([perturbed[:, group].argmax(1) for group in self._groups], axis=1)
 
-    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return self.one_hot(actions) - np.exp(self.log_probabilities(outputs))
+    def log_prob(self, outputs: Array, actions: Array) -> Array:
+        return (self.one_hot(actions) * self.log_probabilities(outputs)).sum(1)
 
-    def entropy(self, outputs: np.ndarray) -> np.ndarray:
-        log_p = self.log_probabilities(outputs)
-        return -(np.exp(log_p) * log_p).sum(1)
+    def score(self, outputs: Array, actions: Array) -> Array:
+        return self.one_hot(actions) - self.probabilities(outputs)
 
-    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
+    def entropy(self, outputs: Array) -> Array:
         log_p = self.log_probabilities(outputs)
-        p = np.exp(log_p)
+        return -(namespace(outputs).exp(log_p) * log_p).sum(1)
+
+    def entropy_gradient(self, outputs: Array) -> Array:
+        log_p = self.log_probabilities(outputs)
+        p = namespace(outputs).exp(log_p)
         return p * (self._group_sums(p * log_p) - log_p)
 
-    def kl(self, outputs: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def kl(self, outputs: Array, other: Array) -> Array:
         log_p = self.log_probabilities(outputs)
-        return (np.exp(log_p) * (log_p - self.log_probabilities(other))).sum(1)
+        return (namespace(outputs).exp(log_p) * (log_p - self.log_probabilities(other))).sum(1)
 
-    def fisher(self, outputs: np.ndarray) -> Metric:
-        p = np.exp(self.log_probabilities(outputs))
+    def fisher(self, outputs: Array) -> Metric:
+        p = self.probabilities(outputs)
         return lambda v: p * (v - self._group_sums(p * v))
 
 
@@ -112,38 +132,43 @@ class Bernoulli(Distribution):
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return (outputs > noise).astype(np.int8)
 
-    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        return actions - expit(outputs)
+    def log_prob(self, outputs: Array, actions: Array) -> Array:
+        return log_sigmoid((2 * actions - 1) * outputs).sum(1)
 
-    def entropy(self, outputs: np.ndarray) -> np.ndarray:
-        return -sum(expit(z) * log_expit(z) for z in (outputs, -outputs)).sum(1)  # type: ignore[union-attr]
+    def score(self, outputs: Array, actions: Array) -> Array:
+        return actions - sigmoid(outputs)
 
-    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
-        return -outputs * expit(outputs) * expit(-outputs)
+    def entropy(self, outputs: Array) -> Array:
+        return -(sigmoid(outputs) * log_sigmoid(outputs) + sigmoid(-outputs) * log_sigmoid(-outputs)).sum(1)
 
-    def kl(self, outputs: np.ndarray, other: np.ndarray) -> np.ndarray:
-        ones = expit(outputs) * (log_expit(outputs) - log_expit(other))
-        zeros = expit(-outputs) * (log_expit(-outputs) - log_expit(-other))
+    def entropy_gradient(self, outputs: Array) -> Array:
+        return -outputs * sigmoid(outputs) * sigmoid(-outputs)
+
+    def kl(self, outputs: Array, other: Array) -> Array:
+        ones = sigmoid(outputs) * (log_sigmoid(outputs) - log_sigmoid(other))
+        zeros = sigmoid(-outputs) * (log_sigmoid(-outputs) - log_sigmoid(-other))
         return (ones + zeros).sum(1)
 
-    def fisher(self, outputs: np.ndarray) -> Metric:
-        variance = expit(outputs) * expit(-outputs)
+    def fisher(self, outputs: Array) -> Metric:
+        variance = sigmoid(outputs) * sigmoid(-outputs)
         return lambda v: variance * v
 
 
 class Gaussian(Distribution):
-    """Independent normal variables. z holds their means, then their log standard deviations."""
+    """Independent normal variables. z holds their means, then their log standard deviations.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    All samples above `bound` lead to the same action in the env, and so do all below its negative.
+    """
 
-    def split(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def __init__(self, size: int, bound: float = 1.0) -> None:
+        self._size, self.bound = size, bound
+
+    def split(self, outputs: Array) -> tuple[Array, Array]:
         return outputs[:, : self._size], outputs[:, self._size :]
 
-    def excess(self, outputs: np.ndarray) -> np.ndarray:
-        """How far each mean lies outside [−1, 1], with its sign, laid out like z."""
-        mean, log_std = self.split(outputs)
-        return np.concatenate([mean - mean.clip(-1, 1), np.zeros_like(log_std)], axis=1)
+    def excess(self, outputs: Array) -> Array:
+        xp, (mean, log_std) = namespace(outputs), self.split(outputs)
+        return xp.concatenate([mean - mean.clip(-self.bound, self.bound), xp.zeros_like(log_std)], axis=1)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal((*shape, self._size), dtype=np.float32)
@@ -152,26 +177,31 @@ class Gaussian(Distribution):
         mean, log_std = self.split(outputs)
         return mean + np.exp(log_std) * noise
 
-    def score(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob(self, outputs: Array, actions: Array) -> Array:
         mean, log_std = self.split(outputs)
-        precision = np.exp(-log_std)
+        deviation = (actions - mean) * namespace(outputs).exp(-log_std)
+        return -(deviation**2 / 2 + log_std + math.log(2 * math.pi) / 2).sum(1)
+
+    def score(self, outputs: Array, actions: Array) -> Array:
+        xp, (mean, log_std) = namespace(outputs), self.split(outputs)
+        precision = xp.exp(-log_std)
         deviation = (actions - mean) * precision
-        return np.concatenate([deviation * precision, deviation**2 - 1], axis=1)
+        return xp.concatenate([deviation * precision, deviation**2 - 1], axis=1)
 
-    def entropy(self, outputs: np.ndarray) -> np.ndarray:
-        return self.split(outputs)[1].sum(1) + self._size / 2 * np.log(2 * np.pi * np.e)
+    def entropy(self, outputs: Array) -> Array:
+        return self.split(outputs)[1].sum(1) + self._size / 2 * math.log(2 * math.pi * math.e)
 
-    def entropy_gradient(self, outputs: np.ndarray) -> np.ndarray:
-        gradient = np.zeros_like(outputs)
+    def entropy_gradient(self, outputs: Array) -> Array:
+        gradient = namespace(outputs).zeros_like(outputs)
         gradient[:, self._size :] = 1
         return gradient
 
-    def kl(self, outputs: np.ndarray, other: np.ndarray) -> np.ndarray:
-        shift, log_ratio = self.split(outputs - other)
-        distance = shift * np.exp(-self.split(other)[1])
-        return (np.expm1(2 * log_ratio) / 2 - log_ratio + distance**2 / 2).sum(1)
+    def kl(self, outputs: Array, other: Array) -> Array:
+        xp, (shift, log_ratio) = namespace(outputs), self.split(outputs - other)
+        distance = shift * xp.exp(-self.split(other)[1])
+        return (xp.expm1(2 * log_ratio) / 2 - log_ratio + distance**2 / 2).sum(1)
 
-    def fisher(self, outputs: np.ndarray) -> Metric:
-        log_std = self.split(outputs)[1]
-        diagonal = np.concatenate([np.exp(-2 * log_std), np.full_like(log_std, 2)], axis=1)
+    def fisher(self, outputs: Array) -> Metric:
+        xp, log_std = namespace(outputs), self.split(outputs)[1]
+        diagonal = xp.concatenate([xp.exp(-2 * log_std), xp.full_like(log_std, 2)], axis=1)
         return lambda v: diagonal * v

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sb3_ac_family.maths.arrays import Array, namespace, precise, root_mean_square
+
 
 def discounted_sum(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     """Solve x[t] = terms[t] + discounts[t] · x[t+1] backward from x[T] = 0.
@@ -29,11 +31,12 @@ def generalized_advantages(errors: np.ndarray, dones: np.ndarray, gamma: float, 
     return discounted_sum(errors, gamma * gae_lambda * ~dones)
 
 
-def standardize(values: np.ndarray) -> np.ndarray:
+def standardize(values: Array) -> Array:
     """Shift and scale to mean 0 and deviation 1, alike at every scale. One value is left its sign."""
-    if values.size == 1:
-        return np.sign(values)
+    xp, values = namespace(values), precise(values)
+    if len(values.ravel()) == 1:
+        return xp.sign(values)
     centred = values - values.mean()
-    spread = centred.std()
+    spread = root_mean_square(centred)
     # A spread this far below the values themselves is the rounding error of equal values.
-    return centred / spread if spread > 1e-12 * np.abs(values).max() else np.zeros_like(centred)
+    return centred / spread if spread > 1e-12 * abs(values).max() else xp.zeros_like(centred)

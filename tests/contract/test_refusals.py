@@ -48,7 +48,7 @@ def test_an_unknown_keyword_is_named_with_the_nearest(case, tmp_path):
 @for_cases()
 def test_budgets(case):
     model = case.model(gamma=np.float32(0.5), seed=np.int64(1))
-    for budget in (-1, 0, float("nan"), float("inf"), "100"):
+    for budget in (-1, 0, float("nan"), -float("inf"), "100"):
         with pytest.raises(ValueError, match="total_timesteps"):
             model.learn(budget)
     assert model.learn(1e2).num_timesteps >= 100

@@ -92,8 +92,7 @@ def test_a_stopped_run_resumes_where_it_was(case):
     recorder = Recorder(lambda callback: int(callback.locals["new_obs"][0]), stop_at=2)
     model.learn(1000, recorder, reset_num_timesteps=False)
     assert model.num_timesteps == 9
-    # A3C's episodes end with its workers, so it starts new ones.
-    assert recorder.seen == ([1, 2] if case.algorithm.__name__ == "A3C" else [8, 9])
+    assert recorder.seen == [8, 9]
 
 
 @for_cases()

@@ -7,12 +7,12 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from sb3_ac_family.core.networks import NumpyNetwork, TorchNetwork
+from sb3_ac_family.core.policies import MlpPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_ac_family import NPG, FourierBasis, TileCoding
-from sb3_ac_family.core.networks import NumpyNetwork, TorchNetwork
-from sb3_ac_family.core.policies import MlpPolicy
 from tests.probes import Probe, same, weights
 
 VECTOR = spaces.Box(-1, 1, (3,))

@@ -5,11 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch as th
-from torch import nn
-
 from sb3_ac_family.core.descent import Descent
 from sb3_ac_family.core.layers import numpy_layers
 from sb3_ac_family.core.networks import NumpyNetwork, TorchNetwork
+from torch import nn
+
 from tests.pathwise.helpers import randomize, vector
 from tests.probes import leaves, same
 

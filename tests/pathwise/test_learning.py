@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from sb3_ac_family.pathwise.scaling import Standardize
 from scipy.linalg import solve_discrete_are
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_ac_family import PathwisePG
-from sb3_ac_family.pathwise.scaling import Standardize
 from tests.pathwise.helpers import probe, randomize, small
 from tests.probes import Probe
 

@@ -5,14 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from sb3_ac_family.core.networks import TorchNetwork
+from sb3_ac_family.pathwise.policies import Critic, MlpPolicy
 from stable_baselines3 import DDPG
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.core.networks import TorchNetwork
-from sb3_ac_family.pathwise.policies import Critic, MlpPolicy
 from tests.pathwise.helpers import STATES, Counter, probe, randomize, small, vector
 from tests.probes import Recorder, leaves, same
 

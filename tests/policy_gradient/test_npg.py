@@ -5,6 +5,9 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
+from sb3_ac_family.policy_gradient.fisher import Fisher, kronecker_preconditioner
+from sb3_ac_family.policy_gradient.gradient import policy_gradient
+from sb3_ac_family.policy_gradient.npg import KL_LIMIT
 from scipy.special import softmax
 from stable_baselines3.common.distributions import kl_divergence
 from stable_baselines3.common.env_util import make_vec_env
@@ -14,9 +17,6 @@ from torch import nn
 
 from sb3_ac_family import NPG
 from sb3_ac_family.envs import FiniteMDPVecEnv
-from sb3_ac_family.policy_gradient.fisher import Fisher, kronecker_preconditioner
-from sb3_ac_family.policy_gradient.gradient import policy_gradient
-from sb3_ac_family.policy_gradient.npg import KL_LIMIT
 from tests.policy_gradient.recording import small_mdp
 from tests.probes import Probe, same, set_table, weights
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from sb3_ac_family.policy_gradient import episodes
 from scipy.special import softmax
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -7,7 +8,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from examples import reinforce_pixels
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.envs import FiniteMDPVecEnv
-from sb3_ac_family.policy_gradient import episodes
 from tests.policy_gradient.recording import FROZEN_TABLE, ascents
 from tests.probes import Clock, Probe, Recorder, same, set_table, weights
 

@@ -10,6 +10,8 @@ from sb3_ac_family.core.saving import FORMAT_VERSION
 from tests.probes import same, weights
 from tests.saved.write import CLASSES, FOLDER, describe, env_id
 
+COMPUTED = ("cumulative_weights", "q_standard_errors")
+
 
 def test_every_class_has_a_file_in_the_present_format():
     assert {path.stem for path in FOLDER.glob(f"format_{FORMAT_VERSION}/*.zip")} == CLASSES.keys()
@@ -20,7 +22,11 @@ def test_a_model_opens_whole_and_goes_on_learning(path):
     model = CLASSES[path.stem].load(path, env=env_id(path.stem))
     now = describe(model)
     for name, then in json.loads(path.with_suffix(".json").read_text()).items():
-        np.testing.assert_allclose(now[name], then, atol=1e-5 * (name == "actions"), rtol=0, err_msg=name)
+        if name == "q_standard_errors":  # Format 1 was written by a release that gave 0 where all returns were equal.
+            then = np.where(np.equal(then, 0), np.inf, then)
+        # What is computed from the file goes through exp or sqrt, whose last bit differs between processors.
+        tolerance = {"atol": 1e-5 * (name == "actions"), "rtol": 1e-12 * (name in COMPUTED)}
+        np.testing.assert_allclose(now[name], then, **tolerance, err_msg=name)
     before = weights(model)
     assert not same(weights(model.learn(600, reset_num_timesteps=False)), before)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from sb3_ac_family.tabular.averages import Averages
+
 from tests.mdp.random_mdps import seeds
 
 STEP_SIZES = [lambda n: 1 / n, lambda n: n**-0.7, lambda n: 0 * n + 0.3, lambda n: 0 * n + 1.0]

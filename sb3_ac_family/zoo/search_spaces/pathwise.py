@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sb3_ac_family.pathwise import PathwisePG
+from sb3_ac_family.algorithms import PathwisePG
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 
 if TYPE_CHECKING:

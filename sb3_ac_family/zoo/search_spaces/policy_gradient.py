@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sb3_ac_family.policy_gradient import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
+from sb3_ac_family.algorithms import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 
 if TYPE_CHECKING:

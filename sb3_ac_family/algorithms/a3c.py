@@ -1,0 +1,89 @@
+"""Asynchronous advantage actor-critic (Mnih et al., 2016)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
+from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.experience.collector import Locals
+from sb3_ac_family.maths.arrays import Array, like, take
+from sb3_ac_family.parallel.team import Team, team_for
+from sb3_ac_family.parallel.worker import Worker
+from sb3_ac_family.policies.actor_critic import MlpPolicy
+
+
+class A3C(PolicyGradientAlgorithm):
+    """Ψ = n-step return − V(s), from a worker for each env.
+
+    Each copies the shared weights, collects `n_steps`, and applies its gradient to the shared weights. The workers are
+    processes, none of which waits for another. Where that could change what an env or a callback does, they take turns
+    in this process.
+    """
+
+    default_timesteps = 300_000
+    default_log_interval = 100
+
+    n_steps: Count = setting(default=32, doc="Steps of one worker for one update.")
+    gae_lambda: Fraction = setting(default=1.0, doc="λ of the advantage estimate. 1 is the paper's n-step return.")
+    vf_coef: NonNegative = setting(default=0.5, doc="Weight of the critic's loss.")
+    learning_rate: Rate = setting(default=7e-4, doc="Of the shared optimiser.")
+    max_grad_norm: Limit | None = setting(default=0.5, doc="Clip each gradient to this length.")
+    processes: Flag = setting(default=True, doc="False makes the workers take turns, which is repeatable.")
+
+    _team: Team | None = state(None, copied=False)
+
+    def gradients(self, batch: Batch) -> tuple[Array, Array]:
+        """Of one worker's losses, at this model's weights: −Ψ log π(a|s) − ent_coef·H, and vf_coef·(R − V(s))²."""
+        networks = self.policy.networks()
+        π, V = networks.actor.linearize(batch.observations), networks.critic.linearize(batch.observations)
+        R, Ψ = like(batch.returns, V.outputs)[:, None], batch.advantages
+        return -self.policy_gradient(π, batch.actions, Ψ), V.gradient(2 * self.vf_coef * (V.outputs - R) / len(R))
+
+    def apply(self, gradients: tuple[Array, Array], shared: MlpPolicy) -> None:
+        networks = shared.networks()
+        networks.descent(shared.optimizer, networks.actor, networks.critic).step(
+            *gradients, max_norm=self.max_grad_norm
+        )
+
+    def work(self, worker: Worker) -> None:
+        """The life of a worker process. `self` is its own copy of the model, with one env."""
+        while worker.has_work():
+            worker.copy_shared_weights()
+            if batch := worker.collect():
+                self.apply(self.gradients(batch), worker.shared_policy)
+                worker.report()
+
+    def update(self, batch: Batch) -> None:
+        """Workers that take turns: all copied the same weights and collected, and now each applies its gradient."""
+        own_rows = [slice(env, None, self.n_envs) for env in range(self.n_envs)]
+        for gradients in [self.gradients(Batch(*take(tuple(batch), rows))) for rows in own_rows]:
+            self.apply(gradients, self.policy)
+        self._n_updates += self.n_envs - 1
+
+    def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
+        return super()._locals_on_demand(seen) | {"env_indices": lambda: np.arange(self.n_envs)}
+
+    # While there is a team of processes, this process shows their steps to the callbacks and follows their weights.
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        with super()._learning(callback), team_for(self, callback, self.work) as self._team:
+            try:
+                yield
+            finally:
+                self._team = None
+
+    def _has_budget(self) -> bool:
+        return bool(self._team and self._team.has_rollouts()) or super()._has_budget()
+
+    def _collect_rollout(self, callback: BaseCallback) -> bool:
+        return self._team.show(callback) if self._team and self._team.is_working else super()._collect_rollout(callback)
+
+    def _train_on_rollout(self) -> None:
+        if not (self._team and self._team.follow()):
+            self.train()

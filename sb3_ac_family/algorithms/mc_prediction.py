@@ -1,0 +1,21 @@
+"""Monte Carlo prediction (Sutton and Barto, §5.1 and §5.2)."""
+
+from sb3_ac_family.core.prediction import TabularPrediction
+from sb3_ac_family.core.sb3_bases import OnPolicy
+from sb3_ac_family.core.tabular import Chooser
+from sb3_ac_family.experience.episodes import Episodes
+from sb3_ac_family.policies.tabular import draw
+
+
+class MCPrediction(TabularPrediction, OnPolicy):  # type: ignore[misc]
+    """Follow a given policy, and average the returns that follow each state into V, and each action into Q."""
+
+    default_log_interval = 200
+
+    def chooser(self) -> Chooser:
+        return lambda states, masks: draw(self.policy.probabilities(states, masks), self.rng)
+
+    def update(self, episodes: Episodes) -> None:
+        G, tail = episodes.returns(self.gamma), self.tail(episodes)
+        self.V.move_toward(self.state_visits(episodes), G, self.step_size, tail=tail)  # V ← V + α(G − V)
+        self.Q.move_toward(self.pair_visits(episodes), G, self.step_size, tail=tail)  # Q ← Q + α(G − Q)

@@ -1,0 +1,111 @@
+"""Natural policy gradient (Kakade, 2001)."""
+
+import math
+
+import numpy as np
+
+from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
+from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.declarations import setting, unused
+from sb3_ac_family.maths.arrays import Array, norm, precise, take
+from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
+from sb3_ac_family.maths.returns import standardize
+from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
+from sb3_ac_family.nets.network import Network
+from sb3_ac_family.spaces.observations import Observations
+
+KL_LIMIT = 3.0
+"""No step is kept whose measured KL divergence is more than this many times `target_kl`."""
+
+
+class NPG(PolicyGradientAlgorithm):
+    """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
+
+    target_kl: PositiveRate | None = setting(default=0.01, doc="α is set so that a step's predicted KL is this.")
+    step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
+    cg_damping: NonNegative = setting(default=0.1, doc="Added to the diagonal of F.")
+    cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
+    kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
+    sub_sampling_factor: Count = setting(default=1, doc="Solve with the F of every n-th state.")
+    normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
+    n_steps: Count = 2048
+    learning_rate: Rate = setting(default=1e-3, doc="Of the critic.")
+    n_critic_updates: CountOrZero = setting(default=5, doc="Passes of the critic over each rollout.")
+    batch_size: Count = setting(default=256, doc="Rows in one step of the critic.")
+    use_sde: Flag = setting(default=False, fixed=True, doc="Explore with gSDE.")
+    sde_sample_freq: Integer = setting(default=-1, doc="Steps between draws of gSDE's noise, or -1 for once a rollout.")
+    max_grad_norm: Limit | None = unused(None)
+
+    def update(self, batch: Batch) -> Stats:
+        networks = self.policy.networks()
+        stats = self._improve_actor(networks.actor, batch)
+        critic = networks.apart(networks.critic, networks.actor)  # Its steps must not move the policy.
+        self.fit_values(batch.observations, batch.returns, self.n_critic_updates, self.batch_size, critic)
+        return stats
+
+    def _improve_actor(self, actor: Network, batch: Batch) -> Stats:
+        S, A, distribution = batch.observations, batch.actions, self.policy.distribution
+        Ψ = standardize(batch.advantages) if self.normalize_advantage else batch.advantages
+        π = actor.linearize(S)
+        g = self.policy_gradient(π, A, Ψ)
+
+        F = sampled_F = Fisher(π, distribution)
+        if self.sub_sampling_factor > 1:
+            rows = self.rng.permutation(len(A))[:: self.sub_sampling_factor]
+            sampled_F = Fisher(actor.linearize(take(S, rows)), distribution)
+        precondition = None
+        if self.kfac:
+            precondition = kronecker_preconditioner(actor, π, distribution.score(π.outputs, A), self.cg_damping)
+
+        def damped_F(v: Array) -> Array:
+            return sampled_F.product(v) + self.cg_damping * v
+
+        x = self.solve(damped_F, g, precondition)
+        unit_kl = F.predicted_kl(x)  # ½ xᵀFx
+        if self.step_size is not None:
+            α = self.value_of(self.step_size)
+        else:
+            α = math.sqrt(self.value_of(self.target_kl) / unit_kl) if unit_kl > 0 else 0.0
+        residual = norm(g - damped_F(x)) / norm(precise(g)) if unit_kl > 0 else 0.0
+        α, kl = self._step(actor, S, π.outputs, α, x)
+        return {
+            "step_size": α, "step_skipped": int(α == 0), "predicted_kl": α**2 * unit_kl, "measured_kl": kl,
+            "cg_residual": residual,
+        }  # fmt: skip
+
+    def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
+        """x with (F + cg_damping·I) x = g, from that matrix's `product` with a vector. A subclass may differ."""
+        return conjugate_gradient(product, g, self.cg_max_steps, precondition)
+
+    def _step(self, actor: Network, S: Observations, outputs: Array, α: float, x: Array) -> tuple[float, float]:
+        """θ ← θ + αx, unless the measured KL shows that its prediction failed. Returns the α taken, and that KL."""
+        θ = actor.get_vector()
+
+        def move(length: float) -> float:
+            actor.set_vector(θ + length * x)
+            with np.errstate(all="ignore"):
+                return float(self.policy.distribution.kl(precise(outputs), precise(actor(S))).mean())
+
+        limit = math.inf if self.step_size is not None else KL_LIMIT * self.value_of(self.target_kl)
+        kl = math.nan
+        try:
+            if 0 < α * float(abs(x).max()) < 1e6:
+                kl = move(α)
+            if limit < kl < math.inf:
+                α *= math.sqrt(limit / KL_LIMIT / kl)
+                kl = move(α)
+        finally:
+            if not (α > 0 and kl <= limit and math.isfinite(kl)):
+                actor.set_vector(θ)
+                α = kl = 0.0
+        return α, kl
+
+    def _check_combination(self) -> None:
+        if self.target_kl is None and self.step_size is None:
+            raise ValueError("target_kl and step_size are both None: give one of them a number above 0")
+        if self.kfac and not (self.cg_damping > 0 and self.policy.networks().in_numpy):
+            raise ValueError(
+                "kfac=True needs cg_damping above 0, and networks of Linear layers and common activations on the CPU, "
+                "with no gSDE and no learned feature extractor"
+            )

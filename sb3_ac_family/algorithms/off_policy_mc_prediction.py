@@ -1,0 +1,110 @@
+"""Off-policy Monte Carlo prediction by importance sampling (Sutton and Barto, §5.5, §5.6 and §5.9)."""
+
+from typing import Any
+
+import numpy as np
+
+from sb3_ac_family.checks import Flag, Frequency
+from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.prediction import TabularPrediction
+from sb3_ac_family.core.sb3_bases import OffPolicy
+from sb3_ac_family.core.tabular import Chooser
+from sb3_ac_family.declarations import setting
+from sb3_ac_family.experience.episodes import Episodes
+from sb3_ac_family.maths.importance import following, log_ratio_products, per_decision_returns
+from sb3_ac_family.mdp.policies import PolicyLike
+from sb3_ac_family.tables.averages import Averages
+
+FEWEST_EFFECTIVE_EPISODES = 1.5
+
+
+class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
+    """Follow one policy, and estimate V and Q of another by weighting each return by how much likelier it is there."""
+
+    default_log_interval = 2000
+
+    behavior_policy: PolicyLike = setting(
+        default=None, fixed=True, doc="The policy to follow, in the forms of `target_policy`. It must cover the target."
+    )
+    weighted: Flag | None = setting(
+        default=None, fixed=True, doc="Divide by the sum of the weights, not their number. True unless `per_decision`."
+    )
+    per_decision: Flag = setting(default=False, fixed=True, doc="Weight each reward only by the actions before it.")
+    train_freq: Frequency = 128
+
+    def chooser(self) -> Chooser:
+        def choose(states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+            b = self.policy.rows(self._given_tables["behavior_policy"], states, None, "behavior_policy")
+            return self.draw_off_policy(b, self.policy.probabilities(states, None))
+
+        return choose
+
+    def update(self, episodes: Episodes) -> None:
+        if self.per_decision:
+            return self._update_per_decision(episodes)
+        G, tail = episodes.returns(self.gamma), self.tail(episodes)
+        log_W = log_ratio_products(episodes.ratios, episodes.last)  # W = ρ[t] ρ[t+1] ⋯ ρ[T−1]
+        # Weighted: C ← C + W and V ← V + (W/C)(G − V). Ordinary: V ← V + α(WG − V).
+        self.V.move_toward(self.state_visits(episodes), G, self.step_size, log_W, tail)
+        # For Q the first action is given, so its ratio is left out.
+        self.Q.move_toward(self.pair_visits(episodes), G, self.step_size, following(log_W, episodes.last), tail)
+        return None
+
+    def _update_per_decision(self, episodes: Episodes) -> None:
+        def for_v(R: np.ndarray) -> np.ndarray:
+            return per_decision_returns(R, episodes.ratios, episodes.last, self.gamma)  # G[t] = ρ[t](R[t] + γG[t+1])
+
+        def for_q(R: np.ndarray) -> np.ndarray:
+            return R + self.gamma * following(for_v(R), episodes.last)
+
+        R, α = episodes.rewards, self.step_size
+        self.V.move_toward(self.state_visits(episodes), for_v(R), α, tail=self.tail(episodes, for_v))
+        self.Q.move_toward(self.pair_visits(episodes), for_q(R), α, tail=self.tail(episodes, for_q))
+
+    def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
+        log_W = log_ratio_products(episodes.ratios, episodes.last)
+        q_log_W = following(log_W, episodes.last)
+        if not self.weighted:
+            G = episodes.returns(self.gamma)
+            self._weights("v").move_toward(self.state_visits(episodes), G, self.step_size, log_W)
+            self._weights("q").move_toward(self.pair_visits(episodes), G, self.step_size, q_log_W)
+        return super()._keep_books(episodes, log_W) | {"usable_fraction": float(np.mean(q_log_W > -np.inf))}
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        self.weighted = not self.per_decision if self.weighted is None else self.weighted
+        if self.weighted and self.per_decision:
+            raise ValueError(
+                "weighted=True and per_decision=True have no meaning together: a per-decision return has no single "
+                "weight to divide by. Set one of them to False."
+            )
+        arguments = super()._policy_arguments()
+        tables = arguments["tables"]
+        tables["bootstrapped"]["weighted"] = True
+        if not self.weighted:  # The effective sample sizes come from a weighted table, so one is kept beside each.
+            tables |= {f"{name}_weights": tables[name] | {"weighted": True} for name in "qv"}
+        return arguments
+
+    def _build(self) -> None:
+        super()._build()
+        self.policy.require_coverage(self._given_tables["target_policy"], self._given_policy("behavior_policy"))
+
+    def _weights(self, table: str) -> Averages:
+        return self.policy.tables[table if self.weighted else f"{table}_weights"]
+
+    def _has_enough_episodes(self, table: str) -> np.ndarray:
+        return self.per_decision | (self._weights(table).effective_sample_sizes() >= FEWEST_EFFECTIVE_EPISODES)
+
+    @property
+    def state_effective_sample_sizes(self) -> np.ndarray:
+        """(ΣW)² / ΣW² over episodes: how many episodes of the target policy each of `state_values` is worth."""
+        return self._weights("v").effective_sample_sizes().reshape(self.index.shape)
+
+    @property
+    def q_effective_sample_sizes(self) -> np.ndarray:
+        """The same for `q_values`."""
+        return self._by_action(self._weights("q").effective_sample_sizes())
+
+    @property
+    def cumulative_weights(self) -> np.ndarray:
+        """The book's C(s, a): the sum of the importance weights of each entry of `q_values`."""
+        return self._by_action(self._weights("q").cumulative_weights())

@@ -1,0 +1,63 @@
+"""The actor-critic whose weight is a learned Q(s, a), less a learned V(s)."""
+
+from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative
+from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.maths.action_features import action_features, mean_action_features
+from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
+from sb3_ac_family.nets.units import ValueUnit
+from sb3_ac_family.policies.action_values import QPolicy
+from sb3_ac_family.spaces.observations import Observations
+
+
+class QActorCritic(PolicyGradientAlgorithm):
+    """Ψ = Q(s, a) − V(s), both learned. Sampled returns train the critics and never reach the actor."""
+
+    default_timesteps = 150_000
+    default_log_interval = 10
+    policy_extension = QPolicy
+
+    baseline: Flag = setting(default=True, doc="Subtract V(s). Otherwise Ψ = Q(s, a).")
+    dueling: Flag = setting(default=True, doc="Q = V + A(s, a) − E_π A. Otherwise Q stands alone, as in the textbook.")
+    gae_lambda: Fraction = setting(default=0.97, doc="λ of the critics' target: 0 is one-step TD, and 1 the return.")
+    n_critic_updates: Count = setting(default=4, doc="Steps of the critics on each rollout.")
+    normalize_advantage: Flag = setting(
+        default=True, doc="Scale the weights of each update to a root mean square of 1."
+    )
+    saturation_penalty: NonNegative = setting(
+        default=1.0, doc="How hard a Box action's mean is pulled back inside the bounds, relative to the size of Ψ."
+    )
+    n_steps: Count = 256
+
+    policy: QPolicy = state()
+
+    def update(self, batch: Batch) -> Stats:
+        S, A, G = batch.observations, batch.actions, batch.returns
+        networks, distribution = self.policy.networks(), self.policy.distribution
+
+        # Both critics learn the λ-return G. In the dueling form V is held fixed, which leaves A to learn G − V.
+        self.fit_values(S, G, self.n_critic_updates)
+        V, features = precise(networks.critic(S).ravel()), action_features(distribution, A)
+        if self.dueling:
+            Q = V + self._fit_action_values(S, features - mean_action_features(distribution, networks.actor(S)), G - V)
+        else:
+            Q = self._fit_action_values(S, features, G)
+
+        Ψ = Q - V if self.baseline else Q
+        if self.normalize_advantage:
+            Ψ = Ψ / (root_mean_square(Ψ) or 1.0)
+        # Q of the executed action is flat beyond the bounds, so nothing else would bring a mean back from there.
+        self.ascend(S, A, Ψ, restraint=self.saturation_penalty * root_mean_square(Ψ))
+        return {"q_loss": root_mean_square(Q - G) ** 2}
+
+    def _fit_action_values(self, S: Observations, features: Array, targets: Array) -> Array:
+        """Step down the mean of (w(s)·features − target)², and return w(s)·features afterwards."""
+        networks = self.policy.networks()
+        descent = networks.descent(self.policy.optimizer, networks.action_critic)
+        with ValueUnit([self.policy.q_net[-1]]).suited_to(targets) as unit:
+            for _ in range(self.n_critic_updates):
+                w = networks.action_critic.linearize(S)
+                errors = (w.outputs * features).sum(1) - targets / unit
+                descent.step(w.gradient(errors[:, None] * features * (2 / len(errors))))
+        return (networks.action_critic(S) * features).sum(1)

@@ -1,0 +1,91 @@
+"""REINFORCE (Williams, 1992), as in sections 13.3 and 13.4 of Sutton and Barto."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ac_family.checks import Count, Flag, Fraction
+from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
+from sb3_ac_family.declarations import setting, state, unused
+from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes
+from sb3_ac_family.maths.returns import standardize
+
+BASELINE_BATCH_SIZE = 128
+MEAN_RETURN_RATE = 0.2
+MAX_EPISODE_STEPS = 100_000
+
+
+class REINFORCE(PolicyGradientAlgorithm):
+    """Ψ = G − b: a sampled return less a baseline, from whole episodes."""
+
+    default_timesteps = 300_000
+    default_log_interval = 10
+    stops_at_budget = True
+
+    return_to_go: Flag = setting(default=True, doc="G is the return from the step onward, not the episode's total.")
+    baseline: Flag = setting(default=True, doc="Subtract a baseline.")
+    learned_baseline: Flag = setting(default=True, doc="The baseline is a learned V(s), not the running mean of G.")
+    discount_weights: Flag = setting(default=False, doc="Keep the book's factor γᵗ on step t of an episode.")
+    bootstrap_truncated: Flag | None = setting(
+        default=None, doc="At a time limit, add V(last state). By default it is added where V is learned."
+    )
+    normalize_advantage: Flag = setting(default=False, doc="Standardise the weights of each update.")
+    n_steps: Count = setting(default=512, doc="Steps from each env between updates, which use the episodes that ended.")
+    n_critic_updates: Count = setting(default=2, doc="Passes of the learned baseline over each update's episodes.")
+    gae_lambda: Fraction = unused(1.0)
+    rollout_buffer_class: Any = unused(None)
+    rollout_buffer_kwargs: Any = unused(None)
+
+    mean_return: float | None = state(None, saved=True)
+    _assembler: EpisodeAssembler = state()
+
+    def update(self, episodes: Episodes) -> Stats:
+        S, A, V = episodes.observations, episodes.choices, self.trajectory.evaluate
+        bootstraps = self._learns_values and self.bootstrap_truncated is not False and episodes.cut.any()
+        G = episodes.returns(self.gamma, V(episodes.cut_at) if bootstraps else 0.0)
+        if not self.return_to_go:
+            G = G[episodes.starts][episodes.number]
+
+        # The baseline is as it stood before these episodes, so that it adds no bias. Then it learns from them.
+        b: Any = 0.0
+        if self.baseline and self.learned_baseline:
+            b = V(S)
+            self.fit_values(S, G, self.n_critic_updates, BASELINE_BATCH_SIZE)
+        elif self.baseline:
+            b = float(G.mean()) if self.mean_return is None else self.mean_return
+            self.mean_return = b + MEAN_RETURN_RATE * (float(G.mean()) - b)
+
+        Ψ = standardize(G - b) if self.normalize_advantage else G - b
+        if self.discount_weights:
+            Ψ *= self.gamma**episodes.times
+        # A sum over steps, divided by a constant: a mean over them would favour short episodes.
+        self.ascend(S, A, Ψ * (len(Ψ) / (self.n_steps * self.n_envs)))
+        return describe_critic(b, G) if isinstance(b, np.ndarray) else {}
+
+    def train(self) -> None:
+        self._refuse_edited_estimates()
+        if episodes := self._assembler.add(self.trajectory):
+            self._start_update(episodes.observations)
+            self._record(self._describe_policy() | self.update(episodes))
+
+    @property
+    def _learns_values(self) -> bool:
+        return self.baseline and self.learned_baseline and self.return_to_go
+
+    def _check_combination(self) -> None:
+        if self.bootstrap_truncated and not self._learns_values:
+            raise ValueError("bootstrap_truncated=True needs a V: set baseline, learned_baseline and return_to_go")
+        if self.discount_weights and not self.return_to_go:
+            raise ValueError("discount_weights=True needs return_to_go=True: the total return already holds γᵗ")
+
+    def _forget_episodes(self) -> None:
+        self._assembler = EpisodeAssembler(self.n_envs, MAX_EPISODE_STEPS)
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        with super()._learning(callback), self._expecting_episodes():
+            yield

@@ -1,0 +1,126 @@
+"""Actor-critic with eligibility traces, as in section 13.6 of Sutton and Barto."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.utils import update_learning_rate
+
+from sb3_ac_family.checks import Count, Flag, Fraction, Limit, Rate
+from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
+from sb3_ac_family.declarations import setting, state, unused
+from sb3_ac_family.experience.collector import Infos
+from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, take, to_numpy
+from sb3_ac_family.nets.backend import Networks
+from sb3_ac_family.nets.network import Network
+from sb3_ac_family.spaces.observations import Observations
+
+
+class Step(NamedTuple):
+    """One step of every env."""
+
+    observations: Observations
+    actions: Array
+    rewards: Array
+    next_observations: Observations
+    discounts: Array
+    """γ, or 0 where the episode terminated."""
+
+
+@dataclass
+class Traces:
+    """A row for each env."""
+
+    critic: Array
+    actor: Array
+    discounts: Array
+    """The book's I."""
+
+
+class TDLambdaActorCritic(PolicyGradientAlgorithm):
+    """Ψ = δ, the TD error, applied at every step to traces of the past gradients.
+
+    Each env has its own traces, and their updates are averaged.
+    """
+
+    default_timesteps = 200_000
+    default_log_interval = 10
+    stops_at_budget = True
+
+    gae_lambda: Fraction = setting(default=0.8, doc="λ, the decay of both traces. 0 is the one-step actor-critic.")
+    learning_rate: Rate = setting(default=1e-4, doc="Of the actor.")
+    critic_learning_rate: Rate = setting(default=1e-3, doc="Of the critic.")
+    discount_weights: Flag = setting(default=False, doc="Keep the book's factor I = γᵗ in the actor's trace.")
+    max_grad_norm: Limit | None = setting(default=None, doc="Clip each step's two update directions to this length.")
+    n_steps: Count = unused(256)  # The steps that a line of the log covers.
+    rollout_buffer_class: Any = unused(None)
+    rollout_buffer_kwargs: Any = unused(None)
+
+    _traces: Traces | None = state(None)
+
+    def update(self, step: Step) -> tuple[Array, Array]:  # type: ignore[override]
+        """Returns V(s) and δ."""
+        networks, distribution = self.policy.networks(), self.policy.distribution
+        π, V = networks.actor.linearize(step.observations), networks.critic.linearize(step.observations)
+        δ = step.rewards + step.discounts * networks.critic(step.next_observations)[:, 0] - V.outputs[:, 0]
+
+        z = self._present_traces(networks, V.outputs)
+        z.critic *= self.gamma * self.gae_lambda
+        z.critic += V.row_gradients(namespace(δ).ones_like(V.outputs))  # zʷ ← γλ zʷ + ∇V(s)
+        z.actor *= self.gamma * self.gae_lambda
+        z.actor += π.row_gradients(z.discounts * distribution.score(π.outputs, step.actions))  # zᶿ ← γλ zᶿ + I ∇log π
+        if self.discount_weights:
+            z.discounts *= self.gamma
+
+        mean_δ = δ / len(δ)
+        ascent = mean_δ @ z.actor
+        if ent_coef := self.value_of(self.ent_coef):
+            ascent += π.gradient(ent_coef / len(δ) * distribution.entropy_gradient(π.outputs))
+        self._move(networks, networks.critic, self.critic_learning_rate, mean_δ @ z.critic)  # w ← w + αʷ δ zʷ
+        self._move(networks, networks.actor, self.lr_schedule, ascent)  # θ ← θ + αᶿ δ zᶿ
+        return V.outputs[:, 0], δ
+
+    def _move(self, networks: Networks, network: Network, rate: Any, direction: Array) -> None:
+        update_learning_rate(self.policy.optimizer, self.value_of(rate))
+        networks.descent(self.policy.optimizer, network).step(-direction, max_norm=self.max_grad_norm)
+
+    def _present_traces(self, networks: Networks, values: Array) -> Traces:
+        """They start afresh if the networks have changed in size or in kind, as when a layer is frozen."""
+        z, sizes = self._traces, (networks.critic.size, networks.actor.size)
+        if z is None or (z.critic.shape[1], z.actor.shape[1]) != sizes or z.actor.device != values.device:
+            critic, actor = (like(np.zeros((self.n_envs, size), np.float32), values) for size in sizes)
+            z = self._traces = Traces(critic, actor, namespace(values).ones_like(values))
+        return z
+
+    def _after_step(self, new_obs: Any, infos: Infos) -> None:
+        rollout, row = self.trajectory, self.trajectory.pos - 1
+        ended = rollout.dones[row].nonzero()[0].tolist()
+        discounts = np.full(self.n_envs, self.gamma, np.float32)
+        for env in ended:
+            discounts[env] *= (row, env) in rollout.cut_off
+        rewards, successors = rollout.rewards[row].astype(np.float32), rollout.successors(row)
+        step = (take(rollout.all_observations, row), rollout.choices[row], rewards, successors, discounts)
+        networks = self.policy.networks(checked=False)
+
+        self._current_progress_remaining = 1 - (self.num_timesteps - self.n_envs) / self._total_timesteps
+        values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))))
+        self._n_updates += 1
+        for name, column in (("V", to_numpy(values)), ("δ", to_numpy(δ)), ("R", rollout.rewards[row])):
+            rollout.note(name, column, row)
+        if ended and (z := self._traces):
+            z.critic[ended], z.actor[ended], z.discounts[ended] = 0, 0, 1
+
+    def train(self) -> None:
+        """The updates were made as the steps came, so only batch norm and the log are left."""
+        rollout, notes = self.trajectory, self.trajectory.notes
+        self._refuse_edited_estimates()
+        if not np.array_equal(notes["R"], rollout.rewards):
+            raise ValueError(
+                "TDLambdaActorCritic learns from each step as it comes, so a later change to rollout_buffer.rewards "
+                "cannot count. Change locals['rewards'] in the callback's _on_step."
+            )
+        self._start_update(merge_envs(rollout.observations), count=0)
+        self._record(self._describe_policy() | describe_critic(notes["V"], notes["V"] + notes["δ"]))
+
+    def _forget_episodes(self) -> None:
+        self._traces = None

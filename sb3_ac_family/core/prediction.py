@@ -1,0 +1,140 @@
+"""What the two prediction algorithms share: tables of V and Q for a given policy, with their standard errors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ac_family.checks import Fraction
+from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.tabular import TabularAlgorithm
+from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.experience.episodes import Episodes, Visits
+from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.mdp.policies import PolicyLike
+from sb3_ac_family.tables.averages import Averages
+from sb3_ac_family.tables.estimates import Estimate, estimate
+from sb3_ac_family.tables.tails import Tail
+
+
+class TabularPrediction(TabularAlgorithm):
+    """V has a table of its own, because its first visits are per state and its importance ratio has one more factor."""
+
+    target_policy: PolicyLike = setting(
+        default=None,
+        fixed=True,
+        doc="The policy to evaluate, which `predict` follows: a table of probabilities, a table of actions, or a "
+        "function of one observation that returns an action or probabilities. The default is uniform.",
+    )
+    gamma: Fraction = 1.0
+
+    _episodes_end: bool = state(False, saved=True)
+    """Whether the env has ever been seen to end an episode."""
+    _solved: tuple[Any, dict[str, Estimate]] | None = state(None, copied=False)
+
+    @property
+    def V(self) -> Averages:
+        return self.policy.tables["v"]
+
+    def state_visits(self, episodes: Episodes) -> Visits:
+        return episodes.visits(episodes.observations, self.first_visit)
+
+    def tail(self, episodes: Episodes, returns_of: Callable[[np.ndarray], np.ndarray] | None = None) -> Tail | None:
+        """How the returns of cut episodes go on: as if the last reward were followed by γ V(last state).
+
+        `returns_of` turns rewards into returns, if that is not by plain discounting.
+        """
+        if not self.bootstrap_truncated or episodes.cut_at is None:
+            return None
+        states, weights = np.zeros(len(episodes.cut), np.int64), self.gamma * episodes.cut
+        states[episodes.cut] = episodes.cut_at
+        discounts = returns_of(weights) if returns_of else discounted_sum(weights, self.gamma * ~episodes.last)
+        return Tail(discounts, states[episodes.ends][episodes.number])
+
+    def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
+        """Average the weight of the tails into `bootstrapped_shares`."""
+        tail, shares = self.tail(episodes), self.policy.tables["bootstrapped"]
+        discounts = np.zeros(len(episodes.cut)) if tail is None else tail.discounts
+        shares.move_toward(self.state_visits(episodes), discounts, self.step_size, log_weights)
+        return {}
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        saved, target = self._given_tables.get("target_policy"), self._given_policy("target_policy")
+        if saved is not None and self._n_updates and not np.allclose(saved, target):
+            raise ValueError("target_policy differs from the one whose values were saved. Build a new model for it.")
+        weighted = getattr(self, "weighted", False)
+        tables = {
+            "q": {"size": target.size, "weighted": weighted, "with_errors": True},
+            "v": {"size": self.index.size, "weighted": weighted, "with_errors": True},
+            "bootstrapped": {"size": self.index.size, "weighted": weighted},
+        }
+        return {"tables": tables, "given": target}
+
+    # The episodes under way when `learn` ends are the longer ones, so leaving them out would bias every value.
+
+    def _on_budget_spent(self, callback: BaseCallback) -> None:
+        """Step on until each env has ended its episode, and learn from just those."""
+        self._episodes_end |= self._episode_num > 0
+        if not (self._episodes_end and self._clock.ages().any()):
+            return
+        if not self._collect(self.env, callback, lambda taken: bool(self._clock.ages().max() < taken)):
+            self._cut_every_episode()
+        episodes = self._ended_episodes()
+        self._learn_from(episodes and episodes.select(episodes.opens_env))
+        if self.n_envs > 1:
+            self._last_obs = None  # Which episodes the envs are now in depends on how long the others took.
+
+    def _on_stop(self) -> None:
+        self._cut_every_episode()
+        self.train()
+
+    def _cut_every_episode(self) -> None:
+        """No more steps may be taken, so the values of the present states complete the returns, as at a time limit."""
+        steps, envs = self.trajectory, np.flatnonzero(self._clock.ages())
+        if self.bootstrap_truncated:
+            steps.dones[steps.pos - 1, envs] = True
+            steps.cut_off |= {(steps.pos - 1, env): steps.all_observations[steps.pos, [env]] for env in envs.tolist()}
+            self._clock.restart(envs)
+
+    # Results
+
+    def _has_enough_episodes(self, table: str) -> np.ndarray:
+        """Where there are enough episodes for their spread to say something about the error."""
+        return self.policy.tables[table]["count"] > 1
+
+    def _estimate(self, table: str) -> Estimate:
+        version = (self.V, self.V.n_changes, self.Q.n_changes)
+        if self._solved is None or self._solved[0] != version:
+            self._solved = version, estimate(self.V, self.Q, {name: self._has_enough_episodes(name) for name in "vq"})
+        return self._solved[1][table]
+
+    @property
+    def state_values(self) -> np.ndarray:
+        """V, of shape `state_shape`. It is 0 where `state_visit_counts` is 0."""
+        return self._estimate("v").values.reshape(self.index.shape)
+
+    @property
+    def q_values(self) -> np.ndarray:
+        """Q, of shape `(*state_shape, n_actions)`. It is 0 where `visit_counts` is 0."""
+        return self._by_action(self._estimate("q").values)
+
+    @property
+    def state_visit_counts(self) -> np.ndarray:
+        """The number of returns averaged into each entry of `state_values`."""
+        return self.V["count"].reshape(self.index.shape)
+
+    @property
+    def state_standard_errors(self) -> np.ndarray:
+        """The standard error of each of `state_values`, over episodes. It is infinite where they cannot tell."""
+        return self._estimate("v").standard_errors.reshape(self.index.shape)
+
+    @property
+    def q_standard_errors(self) -> np.ndarray:
+        """The same for `q_values`."""
+        return self._by_action(self._estimate("q").standard_errors)
+
+    @property
+    def bootstrapped_shares(self) -> np.ndarray:
+        """For each state, from 0 to 1, how much of its value rests on the values at the ends of cut episodes."""
+        return self.policy.tables["bootstrapped"]["value"].reshape(self.index.shape)

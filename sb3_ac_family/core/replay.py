@@ -1,0 +1,286 @@
+"""The base of an algorithm that learns from a replay buffer: how steps get into it, and how it is saved."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.save_util import load_from_pkl
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ac_family import checks
+from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag
+from sb3_ac_family.core.saving import File, safe_destination
+from sb3_ac_family.core.sb3_bases import OffPolicy
+from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.experience import replay
+from sb3_ac_family.experience.collector import Actor, Infos
+from sb3_ac_family.experience.normalization import Normalization
+from sb3_ac_family.experience.trajectory import Trajectory, written
+from sb3_ac_family.maths.arrays import map_arrays, take
+from sb3_ac_family.policies.pathwise import MlpPolicy
+from sb3_ac_family.spaces.observations import Observations, zeros
+
+BUFFER_FORMAT_VERSION = 1
+BATCHES_IN_A_DRAW = 10
+LONGEST_TRAJECTORY = 1024
+
+
+class ReplayAlgorithm(OffPolicy):
+    """The buffer holds raw observations and rewards, and actions in [−1, 1], as in SB3."""
+
+    default_log_interval = 4
+    action_spaces = (spaces.Box,)
+    keeps_raw_rewards: ClassVar = True
+
+    batch_size: Count = setting(default=128, doc="Transitions in one gradient step.")
+    learning_starts: CountOrZero = setting(
+        default=1000, doc="Transitions before training starts. A new model draws their actions uniformly."
+    )
+    gradient_steps: CountOrAll = setting(default=-1, doc="In each round. -1 means one for each transition collected.")
+    action_noise: ActionNoise | None = setting(default=None, doc="SB3 noise, on a scale of −1 to 1, to explore with.")
+    n_steps: Count = setting(default=1, fixed=True, doc="Rewards summed before the target bootstraps.")
+    buffer_size: Count = setting(default=1_000_000, fixed=True, doc="Transitions kept.")
+    replay_buffer_class: type[ReplayBuffer] | None = setting(
+        default=None, fixed=True, doc="Such as SB3's `HerReplayBuffer`."
+    )
+    replay_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
+    optimize_memory_usage: Flag = setting(default=False, fixed=True, doc="SB3's option to store each observation once.")
+
+    policy: MlpPolicy = state()
+    _normalization: Normalization | None = state(None)
+    _round_start: int = state(0)
+
+    @abstractmethod
+    def explore(self, observations: Observations) -> np.ndarray:
+        """Actions to try, on a scale of −1 to 1, before `action_noise` and clipping."""
+
+    @classmethod
+    def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        if not (isinstance(action_space, spaces.Box) and np.issubdtype(action_space.dtype, np.floating)):
+            raise AssertionError(
+                f"{cls.__name__} differentiates in the action, so it takes a Box of floats, not {action_space}. "
+                "NPG and QActorCritic take discrete actions."
+            )
+        if np.any(action_space.low >= action_space.high):
+            raise AssertionError(
+                f"{cls.__name__} needs low < high in every dimension of the actions, not {action_space}. "
+                "gymnasium.wrappers.TransformAction can fill in a fixed one."
+            )
+        super().check_spaces(observation_space, action_space)
+
+    def _check_combination(self) -> None:
+        if self.train_freq.unit is TrainFrequencyUnit.EPISODE and self.n_envs > 1:  # type: ignore[union-attr]
+            raise ValueError(f"train_freq in episodes needs one env, got {self.n_envs}. Count it in steps.")
+        has_parts = isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
+        if self.n_steps > 1 and (has_parts or self.replay_buffer_class or self.optimize_memory_usage):
+            raise ValueError(
+                f"n_steps={self.n_steps} uses SB3's NStepReplayBuffer, which takes no Dict or Tuple observations, "
+                "replay_buffer_class or optimize_memory_usage. Use n_steps=1, or gymnasium.wrappers.FlattenObservation."
+            )
+        noise = self.action_noise
+        if not (noise is None or isinstance(noise, ActionNoise)):
+            raise ValueError(f"action_noise must be an SB3 ActionNoise, got {noise!r}. A number goes in noise_std.")
+        if isinstance(noise, VectorizedActionNoise) and noise.n_envs != self.n_envs:
+            noise = noise.base_noise
+        if noise is not None and self.n_envs > 1 and not isinstance(noise, VectorizedActionNoise):
+            noise = VectorizedActionNoise(noise, self.n_envs)
+        vars(self)["action_noise"] = noise
+
+    def _build(self) -> None:
+        choices = np.zeros((self.n_envs, spaces.flatdim(self.action_space)))
+        self.trajectory = Trajectory(zeros(self.policy.observation_space, self.n_envs), choices)
+        if not hasattr(self, "format_version"):  # A new model needs the buffer, so wrong arguments may show at once.
+            self._check_combination()
+            self.replay_buffer.size()
+
+    # The buffer
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """Allocated at its first use, so a model that is loaded only to act has none."""
+        if vars(self).get("replay_buffer") is None:
+            self.replay_buffer = self._new_buffer()
+        return vars(self)["replay_buffer"]
+
+    @replay_buffer.setter
+    def replay_buffer(self, buffer: ReplayBuffer | None) -> None:
+        vars(self)["replay_buffer"] = buffer
+
+    def _new_buffer(self) -> ReplayBuffer:
+        space, options = self.policy.observation_space, dict(self.replay_buffer_kwargs or {})
+        kind = self.replay_buffer_class or (DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer)
+        if self.n_steps > 1:
+            kind, options = NStepReplayBuffer, options | {"n_steps": self.n_steps}
+        if issubclass(kind, NStepReplayBuffer):
+            options.setdefault("gamma", self.gamma)
+        if issubclass(kind, HerReplayBuffer):
+            options["env"] = self._env_for_goals()
+        return kind(
+            self.buffer_size, space, self.policy.action_codec.choice_space, device="cpu", n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage, **options,
+        )  # fmt: skip
+
+    def _env_for_goals(self) -> VecEnv:
+        if self.env is None:
+            raise ValueError("HerReplayBuffer needs an env to compute rewards: pass env= to load, or call set_env")
+        return self.env
+
+    def _on_setting_changed(self, name: str) -> None:
+        super()._on_setting_changed(name)
+        if name == "gamma" and isinstance(buffer := vars(self).get("replay_buffer"), NStepReplayBuffer):
+            buffer.gamma = self.gamma
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Save the buffer as SB3 does. An existing file is replaced only once the new one is whole."""
+        vars(self.replay_buffer)["format_version"] = BUFFER_FORMAT_VERSION
+        with safe_destination(path, "pkl") as file:
+            super().save_replay_buffer(file)
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
+        """Load a buffer as SB3 does. One of another kind or number of envs is copied into this model's kind."""
+        saved, own = load_from_pkl(path, self.verbose), self.replay_buffer
+        if not isinstance(saved, ReplayBuffer):
+            raise ValueError(f"{path} holds a {type(saved).__name__}, not what save_replay_buffer writes")
+        if (version := getattr(saved, "format_version", 1)) > BUFFER_FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, and this release reads up to version {BUFFER_FORMAT_VERSION}. "
+                "Upgrade sb3-ac-family."
+            )
+        if (saved.obs_shape, saved.action_dim) != (own.obs_shape, own.action_dim):
+            raise ValueError(
+                f"{path} holds observations of shape {saved.obs_shape} and {saved.action_dim} actions, "
+                f"but this model has {own.obs_shape} and {own.action_dim}"
+            )
+        replay.count_as(saved, own.observation_space)
+        if all(getattr(saved, key, 0) == getattr(own, key, 0) for key in ("__class__", "n_envs", "n_steps", "gamma")):
+            saved.device, self.replay_buffer = own.device, saved
+            if isinstance(saved, HerReplayBuffer):
+                saved.set_env(self._env_for_goals())
+            if truncate_last_traj:
+                replay.end_episodes(saved)
+        elif saved.optimize_memory_usage or own.optimize_memory_usage:
+            raise ValueError(f"With optimize_memory_usage, {path} must be loaded with the settings and n_envs it had")
+        else:
+            self.replay_buffer = own = None  # type: ignore[assignment]
+            replay.refill(self.replay_buffer, saved)
+
+    def sample(self, batch_size: int) -> replay.Batch:
+        """Transitions from the buffer, in the networks' kind of array."""
+        if not replay.can_sample(self.replay_buffer):
+            raise ValueError("The replay buffer has nothing to train on yet: call learn or load_replay_buffer first")
+        batch = replay.sample(self.replay_buffer, batch_size, self.gamma, self._normalizer(), self.rng)
+        networks = self.policy.networks(checked=False)
+        return batch if networks.in_numpy else replay.Batch(*networks.actor.own(tuple(batch)))
+
+    def batches(self, count: int, batch_size: int) -> Iterator[replay.Batch]:
+        """Several are drawn at once, since a draw from SB3's buffers costs much the same whatever its size."""
+        for done in range(0, count, BATCHES_IN_A_DRAW):
+            n_batches = min(count - done, BATCHES_IN_A_DRAW)
+            yield from replay.deal(self.sample(n_batches * batch_size), n_batches)
+
+    def _normalizer(self) -> Normalization | None:
+        env, normalizer = self.env, self._vec_normalize_env
+        return None if env is None or normalizer is None else Normalization(env, normalizer)
+
+    # Collecting
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        self.policy.forget_networks()
+        if isinstance(self.replay_buffer, HerReplayBuffer):
+            self.replay_buffer.env = self.env  # set_env may have replaced it, and a copy of the buffer has none.
+        yield
+
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        replay.end_episodes(self.replay_buffer)
+
+    def _collect_rollout(self, callback: BaseCallback) -> bool:
+        self._round_start = self.num_timesteps
+        return super()._collect_rollout(callback)
+
+    def _train_on_rollout(self) -> None:
+        buffer = self.replay_buffer
+        # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
+        has_enough = buffer.size() * buffer.n_envs > self.learning_starts or (
+            buffer.full and (self._n_updates > 0 or self.num_timesteps > self.learning_starts)
+        )
+        n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.num_timesteps - self._round_start
+        if n_updates and has_enough and replay.can_sample(buffer):
+            self.train(gradient_steps=n_updates, batch_size=self.batch_size)
+
+    def _locals_on_demand(self, seen: Any) -> dict[str, Any]:
+        names = ("replay_buffer", "action_noise", "learning_starts", "train_freq")
+        return {name: lambda name=name: getattr(self, name) for name in names}
+
+    def _actor(self) -> Actor:
+        self.policy.networks()
+        self._normalization = self._normalizer()
+
+        def act(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+            if self._normalization:
+                self._last_original_obs = self._normalization.latest_raw(self._last_obs)
+            return self._sample_action(self.learning_starts, self.action_noise, self.n_envs)[::-1]
+
+        return act
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The actions for the env, and the same in [−1, 1]. They are uniform until there is something to act on."""
+        if self._n_updates == 0 and self.num_timesteps < learning_starts:
+            actions = self.rng.uniform(-1, 1, (n_envs, spaces.flatdim(self.action_space)))
+        else:
+            actions = self.explore(self.policy.encode(self._last_obs))
+        if action_noise is not None:
+            noise = action_noise()
+            actions = actions + (noise.reshape(n_envs, -1) if noise.size == actions.size else noise)
+        actions = np.minimum(np.maximum(actions, -1), 1)
+        return self.policy.action_codec.decode(actions), actions
+
+    def _after_step(self, new_obs: Any, infos: Infos) -> None:
+        steps, row = self.trajectory, self.trajectory.pos - 1
+        self._store_transition(
+            self.replay_buffer, steps.choices[row], new_obs, steps.rewards[row], steps.dones[row], infos
+        )
+        self._on_step()
+        if steps.pos == LONGEST_TRAJECTORY:
+            steps.restart()
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: Any,
+    ) -> None:
+        """Store the step in the env's raw units, and an episode's last observation in place of the next one's first."""
+        seen, row, scaling = self.trajectory.all_observations, self.trajectory.pos - 1, self._normalization
+        start, end = take(seen, row), take(seen, row + 1)
+        if scaling and scaling.scales_observations:
+            start, end = self._last_original_obs, scaling.latest_raw(new_obs)
+            checks.require_finite("observation", end)
+        for env in dones.nonzero()[0].tolist():
+            if (last := infos[env].get("terminal_observation")) is not None:
+                last = self._encode_one(last)
+                last = scaling.raw(last) if scaling and scaling.scales_observations else last
+                end = map_arrays(lambda rows, one, env=env: written(rows.copy(), env, one), end, last)
+        replay.make_room(replay_buffer, start)
+        replay_buffer.add(start, end, buffer_action, reward, dones, infos)
+
+    def _on_episodes_ended(self, envs: list[int]) -> None:
+        super()._on_episodes_ended(envs)
+        if isinstance(self.action_noise, VectorizedActionNoise):
+            self.action_noise.reset(envs)
+        elif self.action_noise is not None:
+            self.action_noise.reset()

@@ -1,0 +1,308 @@
+"""What the five tabular algorithms share: their tables, and learning from each episode once it has ended."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import repeat
+from operator import contains
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ac_family import checks
+from sb3_ac_family.checks import Count, Flag, FractionRate, PositiveFraction
+from sb3_ac_family.core.algorithm import FamilyAlgorithm, Stats
+from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.envs import FiniteMDPEnv
+from sb3_ac_family.experience.collector import Actor, Infos
+from sb3_ac_family.experience.episodes import EpisodeAssembler, EpisodeClock, Episodes, Visits
+from sb3_ac_family.experience.trajectory import Trajectory
+from sb3_ac_family.mdp import FiniteMDP
+from sb3_ac_family.mdp.indexing import ObservationIndex
+from sb3_ac_family.mdp.policies import policy_table
+from sb3_ac_family.policies.tabular import TabularPolicy, draw
+from sb3_ac_family.tables.averages import Averages
+
+MAX_TABLE_ENTRIES = 20_000_000
+Chooser = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
+"""From the states of the envs and their action masks to the indices of their actions."""
+
+
+class TabularAlgorithm(FamilyAlgorithm):
+    """A subclass says how to act, in `chooser`, and how to learn from whole episodes, in `update`."""
+
+    policy_aliases: ClassVar = {"TabularPolicy": TabularPolicy}
+    action_spaces: ClassVar = (spaces.Discrete,)
+    default_timesteps: ClassVar = 500_000
+    stops_at_budget: ClassVar = True
+    keeps_raw_rewards: ClassVar = True
+
+    _policy: str | type[BasePolicy] = setting(alias="policy", kw_only=False, doc='`"TabularPolicy"`.')
+    _env: Any = setting(alias="env", kw_only=False, doc="An env, a `VecEnv`, a Gymnasium id or a `FiniteMDP`.")
+    first_visit: Flag = setting(default=True, doc="Use only an episode's first visit to each entry of a table.")
+    step_exponent: PositiveFraction = setting(
+        default=1.0, doc="ω in the step size 1/nᵚ, for an entry's n-th return. 1 is the sample average."
+    )
+    learning_rate: FractionRate | None = setting(  # type: ignore[assignment]
+        default=None, doc="A constant step size, or a schedule of it, in place of 1/nᵚ."
+    )
+    bootstrap_truncated: Flag = setting(
+        default=True, doc="Complete the return of an episode that is cut short with the value of its last state."
+    )
+    max_episode_steps: Count = setting(default=10_000, doc="Cut the return of a longer episode here. The env goes on.")
+
+    env: VecEnv = state()
+    action_space: spaces.Discrete = state(saved=True)
+    policy: TabularPolicy = state()
+    index: ObservationIndex = state()
+    n_actions: int = state(saved=True)
+    _given_tables: dict[str, np.ndarray] = state(saved=True)
+    """The policies among the settings, tabulated. Only these are saved, so a function need not be picklable."""
+    _table_layout: dict[str, Any] | None = state(None, saved=True)
+    _masks: np.ndarray | None = state(None, saved=True)
+    _assembler: EpisodeAssembler = state()
+    _clock: EpisodeClock = state()
+
+    # What a subclass writes, and builds on
+
+    @abstractmethod
+    def chooser(self) -> Chooser:
+        """How to act during the next rollout."""
+
+    @abstractmethod
+    def update(self, episodes: Episodes) -> Stats | None:
+        """Update the tables. What it returns is logged."""
+
+    @property
+    def Q(self) -> Averages:
+        return self.policy.tables["q"]
+
+    def pairs(self, episodes: Episodes) -> np.ndarray:
+        """The entry of Q for each step's state and action."""
+        return episodes.observations * self.n_actions + episodes.choices
+
+    def pair_visits(self, episodes: Episodes) -> Visits:
+        return episodes.visits(self.pairs(episodes), self.first_visit)
+
+    def draw_off_policy(self, behavior: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Draw from the behaviour policy's probabilities. The episodes' `notes` "b" and "π" get both chances."""
+        choices, envs = draw(behavior, self.rng), np.arange(len(behavior))
+        self.trajectory.note("b", behavior[envs, choices])
+        self.trajectory.note("π", target[envs, choices])
+        return choices
+
+    def step_size(self, n: np.ndarray) -> np.ndarray:
+        """α for an entry's n-th return."""
+        return n**-self.step_exponent if self.lr_schedule is None else np.full(len(n), self._fixed_step())
+
+    def _fixed_step(self) -> float:
+        return checks.fraction("learning_rate", self.value_of(self.lr_schedule))
+
+    # Building
+
+    @classmethod
+    def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        n_states = ObservationIndex(observation_space).size
+        super().check_spaces(observation_space, action_space)
+        if n_states * spaces.flatdim(action_space) > MAX_TABLE_ENTRIES:
+            raise ValueError(
+                f"A table for the observations {observation_space} and the actions {action_space} would have "
+                f"{n_states * spaces.flatdim(action_space):,} entries, and the limit is {MAX_TABLE_ENTRIES:,}. "
+                "Use coarser observations, or an algorithm with a network, such as NPG."
+            )
+
+    @classmethod
+    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
+        return super()._wrap_env(FiniteMDPEnv(env) if isinstance(env, FiniteMDP) else env, verbose, monitor_wrapper)
+
+    def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
+        if policy_name not in self.policy_aliases:
+            raise ValueError(f"{type(self).__name__} takes the policy 'TabularPolicy', not {policy_name!r}")
+        return self.policy_aliases[policy_name]
+
+    def _choose_defaults(self) -> None:
+        self._given_tables = {}
+
+    def _setup_lr_schedule(self) -> None:
+        self.lr_schedule: Any = None
+        if self.learning_rate is not None:
+            super()._setup_lr_schedule()
+
+    def _build(self) -> None:
+        if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, TabularPolicy)):
+            raise ValueError(f"policy must be 'TabularPolicy' or a subclass of it, got {self.policy_class!r}")
+        self.device = th.device("cpu")
+        self.index, self.n_actions = ObservationIndex(self.observation_space), int(self.action_space.n)
+        arguments = self._policy_arguments()
+        if self._table_layout not in (None, arguments["tables"]):
+            raise ValueError("weighted cannot change at load: the saved tables hold the other kind of average.")
+        self._table_layout = arguments["tables"]
+        self.policy = self.policy_class(self.observation_space, self.action_space, **arguments, **self.policy_kwargs)  # type: ignore[arg-type]
+        self.set_random_seed(self.seed)
+        self.trajectory = Trajectory(*np.zeros((2, self.n_envs), np.int64))
+        self._assembler, self._clock = EpisodeAssembler(self.n_envs), EpisodeClock(self.n_envs)
+
+    @abstractmethod
+    def _policy_arguments(self) -> dict[str, Any]:
+        """The arguments of `TabularPolicy` after the spaces."""
+
+    def _given_policy(self, name: str) -> np.ndarray:
+        """Tabulate the setting `name`."""
+        if getattr(self, name) is not None or name not in self._given_tables:
+            self._given_tables[name] = policy_table(getattr(self, name), self.index, self.action_space, name)
+        setattr(self, name, self._by_action(self._given_tables[name]))
+        return self._given_tables[name]
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        if hasattr(self, "policy"):  # It has its own generator, so calling predict does not change what is learned.
+            self.policy.rng = self.rng.spawn(1)[0]
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *self._given_tables]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy"], []
+
+    @property
+    def save_replay_buffer(self) -> NoReturn:
+        """Absent, so that the zoo and other callers that look for it pass on."""
+        raise AttributeError(
+            f"{type(self).__name__} has no replay buffer. save and load carry all that it has learned."
+        )
+
+    load_replay_buffer = save_replay_buffer
+
+    # Collecting
+
+    def _actor(self) -> Actor:
+        choose, decode = self.chooser(), self.policy.action_codec.decode
+        return lambda states: (choices := choose(states, self._masks), decode(choices))
+
+    def _steer(self, new_obs: Any, observations: Any, dones: np.ndarray, infos: Infos) -> tuple:
+        """Cut the episodes that are too long, so that memory stays bounded, and read the masks of the next states."""
+        self._clock.now += 1
+        ended, ends, too_long = dones.nonzero()[0], dones, self._episodes_to_cut(observations)
+        if too_long or len(ended):
+            infos, reset_infos = list(infos), self.env.unwrapped.reset_infos
+            for env in ended.tolist():
+                infos[env] = reset_infos[env]
+            if too_long := [env for env in dict.fromkeys(too_long) if not dones[env]]:
+                ended, ends = np.append(ended, too_long), dones.copy()
+                ends[too_long] = True
+                self._n_ends += len(too_long)
+                for env in too_long:
+                    self.trajectory.cut(env, observations[[env]])
+            self._clock.restart(ended)
+            new_obs = self._begin_episodes(ended, new_obs, observations, infos, dones)
+        self._read_masks(observations, infos)
+        return new_obs, observations, ends
+
+    def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
+        """The envs whose episode is to stop here, on reaching `states`, even if the env would go on."""
+        return self._clock.as_long_as(self.max_episode_steps)
+
+    def _begin_episodes(
+        self, envs: np.ndarray, obs: Any, states: np.ndarray, infos: list, was_reset: np.ndarray
+    ) -> Any:
+        """A chance to move `envs` to other states, by writing to `states` and `infos`. Returns the observations."""
+        return obs
+
+    def _read_masks(self, states: np.ndarray, infos: Infos) -> None:
+        self._masks = None
+        if getattr(self, "use_action_mask", False) and any(map(contains, infos, repeat("action_mask"))):
+            anything = np.ones(self.n_actions, dtype=bool)
+            masks = np.concatenate([info.get("action_mask", anything) for info in infos])
+            self._masks = self.policy.last_masks.numpy()[states] = self.policy.checked_masks(masks, states)
+
+    def _on_env_reset(self) -> None:
+        if not self.trajectory.closed:  # A callback stopped the last call, and some episodes had ended by then.
+            self.train()
+        super()._on_env_reset()
+        self._assembler, self._clock = EpisodeAssembler(self.n_envs), EpisodeClock(self.n_envs)
+        states, infos = self.index.cells(self._last_obs), list(self.env.unwrapped.reset_infos)
+        everyone = np.arange(self.n_envs)
+        self._last_obs = self._begin_episodes(everyone, self._last_obs, states, infos, everyone >= 0)
+        self._read_masks(states, infos)
+
+    # Learning
+
+    def _train_on_rollout(self) -> None:
+        self.train()
+
+    def train(self, *sb3_arguments: Any, **sb3_keywords: Any) -> None:
+        """Learn from the episodes that have ended since the last call."""
+        self._learn_from(self._ended_episodes())
+
+    def _ended_episodes(self) -> Episodes | None:
+        steps = self.trajectory
+        if not steps.pos:
+            return None
+        steps.close()
+        episodes = self._assembler.add(steps, tuple(steps.notes))
+        steps.reset()
+        return episodes
+
+    def _learn_from(self, episodes: Episodes | None) -> None:
+        if episodes is None:
+            return
+        if self.lr_schedule is not None:
+            self.logger.record("train/learning_rate", self._fixed_step())
+            if self._fixed_step() == 0:
+                return
+        pairs, values = self.pairs(episodes), self.Q["value"]
+        before = values[pairs]
+        stats = (self.update(episodes) or {}) | self._keep_books(episodes)
+        self._n_updates += 1
+        stats["q_change"] = float(np.abs(values[pairs] - before).mean())
+        stats["truncated_fraction"] = np.count_nonzero(episodes.cut) / len(episodes.ends)
+        for name, value in stats.items():
+            self.logger.record_mean(f"train/{name}", value)
+        self._record({})
+
+    def _keep_books(self, episodes: Episodes) -> Stats:
+        """Keep whatever describes the estimates without being part of them."""
+        return {}
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        with self._expecting_episodes():
+            yield
+        self._follow_progress()
+        if self._log_interval and not self._has_budget():
+            self._dump()
+
+    # Results
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As SB3's. Without `action_masks`, it honours the mask last seen at each observation while learning."""
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def action_probabilities(self, observation: Any, action_masks: Any = None) -> np.ndarray:
+        """The chance that `predict` picks each action, for one observation or a batch."""
+        return self.policy.action_probabilities(observation, action_masks)
+
+    @property
+    def visit_counts(self) -> np.ndarray:
+        """The number of returns averaged into each entry of `q_values`."""
+        return self._by_action(self.Q["count"])
+
+    @property
+    def n_episodes(self) -> int:
+        """The episodes that the envs have finished, counted from the same start as `num_timesteps`."""
+        return self._episode_num
+
+    def _by_action(self, flat: np.ndarray) -> np.ndarray:
+        return flat.reshape(*self.index.shape, self.n_actions)

@@ -1,0 +1,1 @@
+"""What the algorithms learn from: steps as they happened, whole episodes, and replay."""

@@ -1,0 +1,162 @@
+"""Assembling whole episodes from trajectories that cut across them."""
+
+import warnings
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_ac_family.experience.trajectory import Trajectory
+from sb3_ac_family.maths.arrays import concatenate, map_arrays, merge_envs, take
+from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.spaces.observations import Observations
+
+
+class Visits(NamedTuple):
+    """The steps whose returns go into a table, grouped by entry. Within a group, each episode runs backward in time."""
+
+    steps: np.ndarray
+    entries: np.ndarray
+    episodes: np.ndarray
+
+
+class Episodes:
+    """Whole episodes, laid end to end, env by env. Each array has a row for each step.
+
+    Attributes:
+        last: Whether the step ends its episode.
+        cut: Whether it does so although the task would go on, as at a time limit.
+        cut_at: The observations that those steps reached, a row for each.
+    """
+
+    def __init__(self, steps: dict[str, Any], cut_at: Observations | None) -> None:
+        self.observations, self.choices, self.rewards = steps["observations"], steps["choices"], steps["rewards"]
+        self.last, self.cut, self.envs, self.notes = steps["last"], steps["cut"], steps["envs"], steps["notes"]
+        self._steps, self.cut_at = steps, cut_at
+        self.ends = np.flatnonzero(self.last)
+        self.starts = np.append(0, self.ends[:-1] + 1)
+
+    @cached_property
+    def number(self) -> np.ndarray:
+        """Which episode each step belongs to."""
+        return np.cumsum(self.last) - self.last
+
+    @property
+    def times(self) -> np.ndarray:
+        """t: the steps since the episode began."""
+        return np.arange(len(self.last)) - self.starts[self.number]
+
+    @property
+    def ratios(self) -> np.ndarray:
+        """ρ[t] = π(A[t] | S[t]) / b(A[t] | S[t]), for episodes of a behaviour policy."""
+        return self.notes["π"] / self.notes["b"]
+
+    def returns(self, gamma: float, beyond: np.ndarray | float = 0.0) -> np.ndarray:
+        """G[t] = R[t] + γ G[t+1]. Where an episode was cut, what would have followed is worth `beyond`."""
+        rewards = self.rewards.copy()
+        rewards[self.cut] += gamma * beyond
+        return discounted_sum(rewards, gamma * ~self.last)
+
+    def visits(self, entries: np.ndarray, first: bool) -> Visits:
+        """Every visit to the table entries that the steps have, or only each episode's first."""
+        backward = (self.starts + self.ends)[self.number] - np.arange(len(entries))
+        steps = backward[np.argsort(entries[backward], kind="stable")]
+        visits = Visits(steps, entries[steps], self.number[steps])
+        if not first:
+            return visits
+        changes = (visits.entries[1:] != visits.entries[:-1]) | (visits.episodes[1:] != visits.episodes[:-1])
+        earliest = np.flatnonzero(np.append(changes, True))
+        return Visits(*(column[earliest] for column in visits))
+
+    @property
+    def opens_env(self) -> np.ndarray:
+        """Whether each step belongs to the first episode of its env."""
+        return self.number == self.number[np.searchsorted(self.envs, self.envs)]
+
+    def select(self, rows: np.ndarray) -> "Episodes | None":
+        """The episodes whose steps are marked."""
+        cut_at = None if self.cut_at is None else take(self.cut_at, rows[self.cut])
+        return Episodes(take(self._steps, rows), cut_at) if rows.any() else None
+
+
+class EpisodeAssembler:
+    """Holds each env's steps until its episode ends. One that passes `max_steps` is dropped, with a warning."""
+
+    def __init__(self, n_envs: int, max_steps: int | None = None) -> None:
+        self._max_steps = max_steps
+        self._held: list[dict[str, Any]] = []
+        self._lengths, self._dropped = np.zeros(n_envs, np.int64), np.zeros(n_envs, bool)
+
+    def add(self, trajectory: Trajectory, notes: tuple[str, ...] = ()) -> Episodes | None:
+        """Take in a closed trajectory, with these of its notes. Returns the episodes that ended in it."""
+        n_steps, n_envs = trajectory.dones.shape
+        if not n_steps:
+            return None
+        # Small integers are sorted by counting, in linear time.
+        envs = np.tile(np.arange(n_envs, dtype=np.min_scalar_type(n_envs)), (n_steps, 1))
+        cut = trajectory.dones & ~trajectory.terminated
+        columns = {
+            "observations": trajectory.observations,
+            "choices": trajectory.choices,
+            "rewards": trajectory.rewards,
+        }
+        columns |= {"last": trajectory.dones, "cut": cut, "envs": envs}
+        columns["notes"] = {name: trajectory.notes[name] for name in notes}
+        self._held.append(map_arrays(np.copy, merge_envs(columns)))
+        self._lengths += n_steps
+        episodes = self._take_finished(trajectory) if trajectory.dones.any() else None
+        if self._max_steps and self._lengths.max() > self._max_steps:
+            self._drop(self._lengths > self._max_steps)
+        return episodes
+
+    def _take_finished(self, trajectory: Trajectory) -> Episodes | None:
+        steps = concatenate(self._held)
+        envs, ends = steps["envs"], np.flatnonzero(steps["last"])
+        latest_end = np.full(trajectory.n_envs, -1)
+        np.maximum.at(latest_end, envs[ends], ends)
+        is_finished = np.arange(len(envs)) <= latest_end[envs]
+        finished, unfinished = np.flatnonzero(is_finished), np.flatnonzero(~is_finished)
+        self._held = [take(steps, unfinished)]
+        self._lengths = np.bincount(envs[unfinished], minlength=trajectory.n_envs)
+
+        places = sorted(trajectory.cut_off, key=lambda place: place[::-1])
+        cut_at = concatenate(trajectory.cut_off[place] for place in places) if places else None
+        episodes = Episodes(take(steps, finished[np.argsort(envs[finished], kind="stable")]), cut_at)
+        if not self._dropped.any():
+            return episodes
+        lost_start = episodes.opens_env & self._dropped[episodes.envs]
+        self._dropped[latest_end >= 0] = False
+        return episodes.select(~lost_start)
+
+    def _drop(self, envs: np.ndarray) -> None:
+        steps = concatenate(self._held)
+        self._held = [take(steps, ~envs[steps["envs"]])]
+        self._lengths[envs], self._dropped[envs] = 0, True
+        warnings.warn(
+            f"An episode has passed {self._max_steps:,} steps and will not be learned from. "
+            "Give the env a time limit with gymnasium.wrappers.TimeLimit.",
+            stacklevel=1,
+        )
+
+
+class EpisodeClock:
+    """The length of each env's episode so far, at a cost for each step that does not grow with the envs."""
+
+    def __init__(self, n_envs: int) -> None:
+        self.now = 0
+        self._began = np.zeros(n_envs, np.int64)
+        self._earliest = 0
+        """No episode under way began before this."""
+
+    def ages(self) -> np.ndarray:
+        return self.now - self._began
+
+    def restart(self, envs: np.ndarray) -> None:
+        self._began[envs] = self.now
+
+    def as_long_as(self, n_steps: int) -> list[int]:
+        """The envs whose episode has this many steps."""
+        if self.now - self._earliest < n_steps:
+            return []
+        self._earliest = int(self._began.min())
+        return np.flatnonzero(self._began <= self.now - n_steps).tolist()

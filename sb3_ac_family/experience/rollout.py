@@ -1,0 +1,154 @@
+"""A trajectory for a policy gradient, which is also SB3's `RolloutBuffer` to those who ask."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
+
+from sb3_ac_family.experience.trajectory import Trajectory
+from sb3_ac_family.maths.arrays import concatenate, map_arrays, merge_envs, take, to_numpy
+from sb3_ac_family.spaces.observations import zeros
+
+Estimator = Callable[["Rollout", np.ndarray, np.ndarray], np.ndarray]
+"""From a rollout, V(s) and V(s′) to the advantages."""
+ESTIMATES = ("values", "advantages", "returns")
+
+
+def _estimate(name: str) -> Any:
+    def write(rollout: "Rollout", values: np.ndarray) -> None:
+        rollout._estimates()[name] = values
+
+    return property(lambda rollout: rollout._estimates()[name], write)
+
+
+class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
+    """Computes what SB3's buffer stores only when that is read. The note "outputs" holds the actor's outputs.
+
+    Args:
+        policy: The actor-critic policy that acts.
+        n_envs: The number of envs.
+        estimator: Gives the advantages.
+    """
+
+    values, advantages, returns = map(_estimate, ESTIMATES)
+
+    def __init__(self, policy: Any, n_envs: int, estimator: Estimator) -> None:
+        BaseBuffer.__init__(self, 0, policy.observation_space, policy.action_codec.choice_space, policy.device, n_envs)
+        choices = zeros(policy.action_codec.choice_space, n_envs).reshape(n_envs, -1)
+        super().__init__(zeros(policy.observation_space, n_envs), choices)
+        self.policy, self._estimator = policy, estimator
+        self.first_starts = np.ones(n_envs, bool)
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self._kept: dict[str, np.ndarray] = {}
+        self._as_computed: dict[str, Any] = {}
+
+    @property
+    def full(self) -> bool:
+        return self.pos == self.buffer_size
+
+    @full.setter
+    def full(self, _: bool) -> None:
+        """SB3's constructor sets it, but here it follows from `pos`."""
+
+    @property
+    def actions(self) -> np.ndarray:  # type: ignore[override]
+        """The choices as the policy's `evaluate_actions` takes them: in the env's units, and not clipped."""
+        return _read_only(self.policy.unclipped(merge_envs(self.choices)).reshape(self.choices.shape))
+
+    @property
+    def episode_starts(self) -> np.ndarray:  # type: ignore[override]
+        return _read_only(np.concatenate([self.first_starts[None], self.dones[:-1]]).astype(np.float32))
+
+    @property
+    def log_probs(self) -> np.ndarray:  # type: ignore[override]
+        log_probs = np.zeros(self.rewards.shape, np.float32)
+        if self.pos:
+            steps = merge_envs(take((self.notes["outputs"], self.choices), slice(self.pos)))
+            log_probs[: self.pos] = self.policy.log_probs(*steps).reshape(self.pos, -1)
+        return _read_only(log_probs)
+
+    def evaluate(self, observations: Any) -> np.ndarray:
+        """V of a batch, flat."""
+        return to_numpy(self.policy.networks().critic(observations)).ravel().astype(np.float64)
+
+    def values_beyond(self) -> np.ndarray:
+        """V(last state) at each step where an episode was cut short, and 0 elsewhere."""
+        values = np.zeros(self.rewards.shape)
+        if self.cut_off:
+            values[tuple(zip(*self.cut_off, strict=True))] = self.evaluate(concatenate(self.cut_off.values()))
+        return values
+
+    @property
+    def estimates_were_edited(self) -> bool:
+        return any(not np.array_equal(array, self._as_computed[name]) for name, array in self._kept.items())
+
+    def _estimates(self) -> dict[str, np.ndarray]:
+        """They are computed again when steps or rewards have changed, unless someone has put in their own."""
+        basis = self._as_computed
+        if basis.get("pos") != self.pos or not (
+            np.array_equal(basis["rewards"], self.rewards) or self.estimates_were_edited
+        ):
+            values = np.zeros((self.buffer_size + 1, self.n_envs))
+            seen = merge_envs(take(self.all_observations, slice(self.pos + 1)))
+            values[: self.pos + 1] = self.evaluate(seen).reshape(-1, self.n_envs)
+            self._compute(values)
+        return self._kept
+
+    def _compute(self, values: np.ndarray) -> None:
+        next_values = np.where(self.dones, self.values_beyond(), values[1:])
+        advantages = np.asarray(self._estimator(self, values[:-1], next_values))
+        if advantages.shape != self.rewards.shape:
+            raise ValueError(f"estimate_advantages must give the shape {self.rewards.shape}, got {advantages.shape}")
+        self._kept = dict(zip(ESTIMATES, (values[:-1], advantages, advantages + values[:-1]), strict=True))
+        self._as_computed = map_arrays(np.copy, self._kept | {"rewards": self.rewards}) | {"pos": self.pos}
+
+    def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
+        """As SB3's, from the present `rewards` and `values`. The rollout knows its own `dones`."""
+        self._compute(np.concatenate([self.values, to_numpy(last_values).reshape(1, -1)]))
+
+    def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
+        """As SB3's: shuffled batches of tensors."""
+        buffer = self.sb3_buffer()
+        for name in ("observations", "actions", "log_probs", *ESTIMATES):
+            setattr(buffer, name, map_arrays(_like_sb3, getattr(buffer, name), getattr(self, name)))
+        buffer.full = self.full
+        return buffer.get(batch_size)
+
+    def sb3_buffer(self, kind: type[RolloutBuffer] | None = None, **options: Any) -> RolloutBuffer:
+        """An empty buffer of SB3's kind, or of a user's, with room for this rollout."""
+        kind = kind or (DictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else RolloutBuffer)
+        spaces_ = (self.observation_space, self.action_space)
+        return kind(self.buffer_size, *spaces_, device=self.device, n_envs=self.n_envs, **options)
+
+    def hand_last_step_to(self, buffer: RolloutBuffer, gamma: float) -> None:
+        """Add the last step to a user's buffer as SB3 would, with γV(last state) in the reward at a time limit."""
+        step = self.pos - 1
+        observations, choices, rewards = (
+            take(self.all_observations, step),
+            self.choices[step],
+            self.rewards[step].copy(),
+        )
+        for env in self.dones[step].nonzero()[0].tolist():
+            if (step, env) in self.cut_off:
+                rewards[env] += gamma * self.evaluate(self.cut_off[step, env])[0]
+        starts = self.dones[step - 1] if step else self.first_starts
+        values, log_probs = self.evaluate(observations), self.policy.log_probs(self.notes["outputs"][step], choices)
+        actions = self.policy.unclipped(choices)
+        buffer.add(observations, actions, rewards, starts, th.as_tensor(values).float(), th.as_tensor(log_probs))
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """A view that raises on writing, because a change to it would never reach the update."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _like_sb3(empty: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return values.reshape(empty.shape).astype(np.float32 if values.dtype.kind == "f" else values.dtype)

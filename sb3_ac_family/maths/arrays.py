@@ -1,0 +1,102 @@
+"""What lets one function serve NumPy arrays and torch tensors, and batches that have parts.
+
+The two libraries agree on most names, so a function asks `namespace` for the one that its argument belongs to.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import scipy.special
+import torch as th
+
+Array = Any
+"""A NumPy array, or a torch tensor on any device."""
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, np.ndarray) else th
+
+
+def like(values: Array, reference: Array) -> Array:
+    """`values` in the library of `reference` and on its device. Floats that become tensors take its precision."""
+    if isinstance(reference, np.ndarray):
+        return values
+    tensor = th.as_tensor(values)
+    return tensor.to(reference) if tensor.is_floating_point() else tensor.to(reference.device)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+
+def precise(array: Array) -> Array:
+    """A copy in float64, or in float32 on Apple's GPUs, which have nothing wider."""
+    if isinstance(array, np.ndarray):
+        return array.astype(np.float64)
+    return array.to(th.float32 if array.is_mps else th.float64, copy=True)
+
+
+def dot(first: Array, second: Array) -> float:
+    """The sum of all products of two arrays of one shape."""
+    return float(first.ravel().dot(second.ravel()))
+
+
+def norm(array: Array) -> float:
+    return math.sqrt(dot(array, array))
+
+
+def root_mean_square(array: Array) -> float:
+    return norm(array) / math.sqrt(math.prod(array.shape))
+
+
+def sigmoid(x: Array) -> Array:
+    return scipy.special.expit(x) if isinstance(x, np.ndarray) else th.sigmoid(x)
+
+
+def log_sigmoid(x: Array) -> Array:
+    return scipy.special.log_expit(x) if isinstance(x, np.ndarray) else th.nn.functional.logsigmoid(x)
+
+
+def normal_cdf(x: Array) -> Array:
+    return scipy.special.ndtr(x) if isinstance(x, np.ndarray) else th.special.ndtr(x)
+
+
+def normal_quantile(p: Array) -> Array:
+    return scipy.special.ndtri(p) if isinstance(p, np.ndarray) else th.special.ndtri(p)
+
+
+def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Apply `function` to arrays, or part by part to dicts or tuples of arrays."""
+    if isinstance(first, tuple):
+        return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
+    if isinstance(first, dict):
+        return {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
+    return function(first, *others)
+
+
+def leaves(batch: Any) -> list[Array]:
+    """The arrays of a batch that may have parts."""
+    if isinstance(batch, dict | tuple):
+        return [leaf for part in (batch.values() if isinstance(batch, dict) else batch) for leaf in leaves(part)]
+    return [batch]
+
+
+def n_rows(batch: Any) -> int:
+    return len(batch) if isinstance(batch, np.ndarray) else len(leaves(batch)[0])
+
+
+def take(batch: Any, index: Any) -> Any:
+    """Index a batch along its first axes."""
+    return batch[index] if isinstance(batch, np.ndarray) else map_arrays(lambda part: part[index], batch)
+
+
+def concatenate(batches: Iterable[Any]) -> Any:
+    """Join batches along their first axis."""
+    return map_arrays(lambda *parts: namespace(parts[0]).concatenate(parts), *batches)
+
+
+def merge_envs(steps: Any) -> Any:
+    """From the shape (steps, envs, ...) to (steps × envs, ...)."""
+    return map_arrays(lambda array: array.reshape(-1, *array.shape[2:]), steps)

@@ -1,0 +1,144 @@
+"""Handing gradients, as flat vectors, to a torch optimiser."""
+
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ac_family.maths.arrays import Array, like, namespace, norm
+from sb3_ac_family.nets.network import Network
+
+_OPTIMIZERS = import_module("torch.optim.optimizer")
+
+
+class Descent:
+    """Steps `optimizer` down the summed gradients of `networks`, which may share parameters.
+
+    The optimiser's other parameters get no gradient and stay as they are. Keep it no longer than the networks.
+    """
+
+    def __init__(self, optimizer: th.optim.Optimizer, networks: Sequence[Network]) -> None:
+        self.optimizer = optimizer
+        self._parameters = list(dict.fromkeys(p for network in networks for p in network.parameters))
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._places: list[np.ndarray] = []
+        """Where each network's gradient goes, if they overlap."""
+        if sum(network.size for network in networks) > sum(self._sizes):
+            spans = dict(zip(self._parameters, pairwise([0, *accumulate(self._sizes)]), strict=True))
+            self._places = [np.r_[(slice(0), *(slice(*spans[p]) for p in net.parameters))] for net in networks]
+        self._adam: NumpyAdam | None = None
+
+    def step(self, *gradients: Array, max_norm: float | None = None) -> None:
+        """Take one step, given the gradient of a loss for each network, with their sum clipped to `max_norm`."""
+        total = self._summed(gradients)
+        length = norm(total)
+        if not math.isfinite(length):
+            raise ValueError("Training diverged: a gradient is NaN or infinite. Try a lower learning_rate.")
+        if max_norm is not None and length > max_norm:
+            total = total * (max_norm / length)
+        if isinstance(total, np.ndarray) and (adam := self.numpy_adam()):
+            adam.step(total)
+            return
+        self.optimizer.zero_grad()  # A gradient that someone else left would be applied too.
+        for parameter, piece in zip(self._parameters, th.as_tensor(total).split(self._sizes), strict=True):
+            parameter.grad = piece.view_as(parameter).to(parameter)
+        self.optimizer.step()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def numpy_adam(self) -> "NumpyAdam | None":
+        """What takes the optimiser's steps for it, if NumPy can."""
+        if not _is_plain_adam(self.optimizer):
+            return None
+        if not (self._adam and self._adam.is_current()):
+            self._adam = NumpyAdam.of(self.optimizer, self._parameters)
+        return self._adam
+
+    def _summed(self, gradients: Sequence[Array]) -> Array:
+        if len(gradients) == 1:
+            return gradients[0]
+        xp = namespace(gradients[0])
+        if not self._places:
+            return xp.concatenate(gradients)
+        total = xp.zeros(sum(self._sizes), dtype=gradients[0].dtype, device=gradients[0].device)
+        for place, gradient in zip(self._places, gradients, strict=True):
+            total[like(place, total)] += gradient
+        return total
+
+
+class NumpyAdam:
+    """Adam's step on the optimiser's own state, which is moved into flat arrays so that a few calls cover all of it.
+
+    For a small network, `optimizer.step()` spends most of its time on gathering its arguments.
+    """
+
+    @classmethod
+    def of(cls, optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> "NumpyAdam | None":
+        """None unless the optimiser has all these parameters, and has stepped each as often as the others."""
+        counts = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
+        serves = len(counts) == 1 and set(parameters) <= set(optimizer.param_groups[0]["params"])
+        return cls(optimizer, parameters) if serves else None
+
+    def __init__(self, optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> None:
+        self._optimizer, self._first, sizes = optimizer, parameters[0], [p.numel() for p in parameters]
+        flat = {"step": th.zeros(len(sizes)), "exp_avg": th.zeros(sum(sizes)), "exp_avg_sq": th.zeros(sum(sizes))}
+        for key, tensor in flat.items():
+            if self._first.is_shared():
+                tensor.share_memory_()
+            for parameter, piece in zip(parameters, tensor if key == "step" else tensor.split(sizes), strict=True):
+                state, view = optimizer.state[parameter], piece if key == "step" else piece.view_as(parameter)
+                state[key] = view.copy_(th.as_tensor(state.get(key, 0.0)))
+        self._counts, self._mean, self._square = (tensor.numpy() for tensor in flat.values())
+        self._marker = optimizer.state[self._first]["exp_avg"]
+        self._change = np.zeros(sum(sizes), np.float32)
+        pieces = np.split(self._change, list(accumulate(sizes))[:-1])
+        self._pairs = [
+            (p.detach().numpy(), piece.reshape(p.shape)) for p, piece in zip(parameters, pieces, strict=True)
+        ]
+
+    def is_current(self) -> bool:
+        """False once the optimiser's state has been loaded, cleared or moved."""
+        return self._optimizer.state.get(self._first, {}).get("exp_avg") is self._marker
+
+    def step(self, gradient: np.ndarray) -> None:
+        group, mean, square, change = self._optimizer.param_groups[0], self._mean, self._square, self._change
+        beta1, beta2 = group["betas"]
+        self._counts += 1
+        count = self._counts.item(0)
+        correction = math.sqrt(1 - beta2**count)
+        mean *= beta1
+        mean += np.multiply(gradient, 1 - beta1, out=change)
+        square *= beta2
+        np.multiply(gradient, 1 - beta2, out=change)
+        change *= gradient
+        square += change
+        np.sqrt(square, out=change)
+        change += group["eps"] * correction
+        np.divide(mean, change, out=change)
+        change *= float(group["lr"]) * correction / (1 - beta1**count)
+        for weights, piece in self._pairs:
+            weights -= piece
+
+
+def _is_plain_adam(optimizer: Any) -> bool:
+    """Whether it is Adam with no option, and with no hook or scheduler that expects to see `step` called.
+
+    torch has no public way to list hooks. If it ever renames these private ones, the answer is no.
+    """
+    if type(optimizer) is not th.optim.Adam or len(optimizer.param_groups) != 1:
+        return False
+    group, own, everyones = optimizer.param_groups[0], vars(optimizer), vars(_OPTIMIZERS)
+    return not (
+        group["amsgrad"]
+        or group["weight_decay"]
+        or group["maximize"]
+        or "step" in own
+        or own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or everyones.get("_global_optimizer_pre_hooks", True)
+        or everyones.get("_global_optimizer_post_hooks", True)
+    )

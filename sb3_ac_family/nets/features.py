@@ -1,0 +1,129 @@
+"""Feature extractors without parameters, and their NumPy forms."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from torch import nn
+
+from sb3_ac_family import checks
+from sb3_ac_family.maths.distributions import Categorical
+from sb3_ac_family.nets.units import Standardized
+
+Features = Callable[[Any], np.ndarray]
+MAX_FEATURES = 1_000_000
+
+
+class FixedBasis(BaseFeaturesExtractor, ABC):
+    """Fixed functions of a Box observation, which is first mapped from [low, high] to [0, 1] and clipped."""
+
+    def __init__(self, observation_space: spaces.Space, count: Callable[[int], int], low: Any, high: Any) -> None:
+        name = type(self).__name__
+        if not isinstance(observation_space, spaces.Box):
+            raise ValueError(f"{name} takes Box observations, not {observation_space}")
+        self.low, high = (
+            np.broadcast_to(own if given is None else given, observation_space.shape).astype(np.float64).ravel()
+            for given, own in ((low, observation_space.low), (high, observation_space.high))
+        )
+        self.span = high - self.low
+        # Some envs write the largest float32 where they mean no bound.
+        if not np.all((self.span > 0) & (self.span < 1e30)):
+            raise ValueError(
+                f"{name} needs finite bounds with low < high, got {self.low} and {high}. "
+                "Give low= and high= in features_extractor_kwargs."
+            )
+        if (n_features := count(self.low.size)) > MAX_FEATURES:
+            raise ValueError(
+                f"{name} would have {n_features:,} features in {self.low.size} dimensions, and the limit is "
+                f"{MAX_FEATURES:,}. Use a coarser basis or a network."
+            )
+        super().__init__(observation_space, n_features)
+
+    @abstractmethod
+    def expand(self, unit: np.ndarray) -> np.ndarray:
+        """The features of points in the unit cube."""
+
+    def features(self, observations: np.ndarray) -> np.ndarray:
+        # In float32, as SB3 hands them to `forward`, so that both ways put a point on a border in the same tile.
+        unit = (observations.reshape(len(observations), -1).astype(np.float32, copy=False) - self.low) / self.span
+        return self.expand(np.minimum(np.maximum(unit, 0.0), 1.0))
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return th.as_tensor(self.features(observations.detach().cpu().numpy()), device=observations.device)
+
+
+class TileCoding(FixedBasis):
+    """Overlapping grids, in each of which one tile is on (Sutton and Barto, section 9.5.4).
+
+    Args:
+        n_tilings: Number of grids. Each is shifted from the last by (1, 3, 5, ...) / `n_tilings` of a tile.
+        n_tiles: Tiles across the range of each dimension.
+        low: Lower bounds, if not the space's.
+        high: Upper bounds, if not the space's.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, n_tilings: int = 8, n_tiles: int = 8, low: Any = None, high: Any = None
+    ) -> None:
+        n_tilings, n_tiles = checks.positive_int("n_tilings", n_tilings), checks.positive_int("n_tiles", n_tiles)
+        # A shifted grid needs one more tile to cover the range.
+        super().__init__(observation_space, lambda size: n_tilings * (n_tiles + 1) ** size, low, high)
+        dimensions, tilings = np.arange(self.low.size), np.arange(n_tilings)
+        self.n_tiles = n_tiles
+        self.shifts = np.outer(tilings, 2 * dimensions + 1) % n_tilings / n_tilings
+        self.strides = (n_tiles + 1) ** dimensions
+        self.first_tiles = tilings * (self.features_dim // n_tilings)
+
+    def expand(self, unit: np.ndarray) -> np.ndarray:
+        cells = (unit[:, None] * self.n_tiles + self.shifts).astype(np.int64)
+        features = np.zeros((len(unit), self.features_dim), np.float32)
+        features[np.arange(len(unit))[:, None], cells @ self.strides + self.first_tiles] = 1
+        return features
+
+
+class FourierBasis(FixedBasis):
+    """cos(π c·x) for every vector c of whole numbers from 0 to `order` (Sutton and Barto, section 9.5.2).
+
+    Args:
+        order: Highest frequency in each dimension.
+        low: Lower bounds, if not the space's.
+        high: Upper bounds, if not the space's.
+    """
+
+    def __init__(self, observation_space: spaces.Space, order: int = 3, low: Any = None, high: Any = None) -> None:
+        order = checks.positive_int("order", order)
+        super().__init__(observation_space, lambda size: (order + 1) ** size, low, high)
+        self.frequencies = np.pi * np.array(list(product(range(order + 1), repeat=self.low.size))).T
+
+    def expand(self, unit: np.ndarray) -> np.ndarray:
+        return np.cos(unit @ self.frequencies).astype(np.float32)
+
+
+def numpy_features(extractor: nn.Module, space: spaces.Space) -> Features | None:
+    """SB3's preprocessing and then `extractor`, in NumPy. None if that is not known exactly."""
+    if type(extractor) is Standardized:
+        features, standardize = numpy_features(extractor.extractor, space), extractor.in_numpy()
+        return features and (lambda batch: features(standardize(batch)))
+    if type(extractor) is CombinedExtractor and isinstance(space, spaces.Dict):
+        parts = {key: numpy_features(part, space[key]) for key, part in extractor.extractors.items()}
+        known = {key: part for key, part in parts.items() if part is not None}
+        if len(known) < len(parts):
+            return None
+        return lambda batch: np.concatenate([part(batch[key]) for key, part in known.items()], axis=1)
+    if is_image_space(space):
+        return None
+    if type(extractor) in (TileCoding, FourierBasis):
+        return extractor.features  # type: ignore[return-value]
+    if type(extractor) not in (FlattenExtractor, nn.Flatten):
+        return None
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        options = Categorical([int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.tolist())
+        start = space.start.astype(np.int64)
+        return lambda batch: options.one_hot(batch.reshape(len(batch), -1).astype(np.int64, copy=False) - start)
+    return lambda batch: batch.reshape(len(batch), -1).astype(np.float32, copy=False)

@@ -1,0 +1,83 @@
+"""The Fisher matrix F = E[∇log π ∇log πᵀ] of a policy on a batch of states, without forming it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sb3_ac_family.maths.arrays import Array, dot, precise
+from sb3_ac_family.maths.conjugate_gradient import LinearMap
+from sb3_ac_family.maths.distributions import Distribution, Metric
+from sb3_ac_family.nets.layers import Append, Layer, Linear
+from sb3_ac_family.nets.network import Linearization, Network
+
+
+class Fisher:
+    """F = mean of JᵀMJ over the states, exact in the actions. See `maths.distributions` for J and M."""
+
+    def __init__(self, actor: Linearization, distribution: Distribution) -> None:
+        self._actor, self._distribution, self._n_states = actor, distribution, len(actor.outputs)
+        self._metrics: dict[int, Metric] = {}
+
+    def _changes(self, v: Array) -> Iterator[tuple[Linearization, Array, Array]]:
+        """For each chunk of states, Jv and MJv."""
+        for rows, chunk in self._actor.chunks():
+            if rows.start not in self._metrics:
+                self._metrics[rows.start] = self._distribution.fisher(chunk.outputs)
+            change = chunk.tangent(v)
+            yield chunk, change, self._metrics[rows.start](change)
+
+    def product(self, v: Array) -> Array:
+        """Fv."""
+        return sum(chunk.gradient(weighted) for chunk, _, weighted in self._changes(v)) / self._n_states
+
+    def predicted_kl(self, step: Array) -> float:
+        """½ sᵀFs, the KL divergence to second order after the step s."""
+        size = float(abs(step).max())  # Taken out first, since float32 cannot hold the square of every size.
+        if not size:
+            return 0.0
+        total = sum(dot(precise(change), precise(weighted)) for _, change, weighted in self._changes(step / size))
+        return max(total * size**2 / (2 * self._n_states), 0.0)
+
+
+def kronecker_preconditioner(network: Network, actor: Linearization, scores: np.ndarray, damping: float) -> LinearMap:
+    """K-FAC's approximation to v ↦ (F + damping·I)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
+
+    Layers count as independent, and a linear layer's block as E[xxᵀ] ⊗ E[ggᵀ] for its input x and output gradient g.
+    The network must be one that NumPy computes.
+    """
+    blocks: list[tuple[int, Callable[..., tuple[np.ndarray, ...]]]] = []
+    chunks: list[Any] = list(actor.chunks())
+    for steps in zip(*(chunk.backpropagate(scores[rows]) for rows, chunk in chunks), strict=True):
+        layer, x, dy = steps[0][0], *(np.concatenate([step[part] for step in steps]) for part in (1, 2))
+        if isinstance(layer, Linear):
+            blocks.append((2, _linear_block(x, dy, damping)))
+        else:
+            blocks += [(1, _diagonal_block(layer, rows, damping)) for rows in layer.row_gradients(x, dy)]
+
+    def precondition(vector: np.ndarray) -> np.ndarray:
+        pieces = iter(network.split(vector))
+        solved = [part for count, solve in blocks for part in solve(*(next(pieces) for _ in range(count)))]
+        return np.concatenate(solved, axis=None)
+
+    return precondition
+
+
+def _diagonal_block(layer: Layer, gradients: np.ndarray, damping: float) -> Callable[..., tuple[np.ndarray, ...]]:
+    # The Fisher matrix of log standard deviations is exactly 2I.
+    curvatures = 2 if isinstance(layer, Append) else np.square(gradients).mean(0)
+    return lambda v: (v / (curvatures + damping),)
+
+
+def _linear_block(x: np.ndarray, dy: np.ndarray, damping: float) -> Callable[..., tuple[np.ndarray, ...]]:
+    x = np.column_stack([x, np.ones(len(x), x.dtype)])  # The bias is the weight of a constant input.
+    input_sizes, input_axes = np.linalg.eigh((x.T @ x).astype(np.float64) / len(x))
+    output_sizes, output_axes = np.linalg.eigh((dy.T @ dy).astype(np.float64) / len(x))
+    curvatures = np.outer(output_sizes.clip(0), input_sizes.clip(0)) + damping
+
+    def solve(weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
+        rotated = output_axes.T @ np.column_stack([weight, bias]) @ input_axes
+        solved = output_axes @ (rotated / curvatures) @ input_axes.T
+        return solved[:, :-1], solved[:, -1]
+
+    return solve

@@ -1,0 +1,132 @@
+"""Networks computed by torch: any differentiable function, on any device."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch as th
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sb3_ac_family.maths.arrays import Array, dot, leaves, map_arrays, n_rows, norm, take
+from sb3_ac_family.nets.network import Linearization, Network
+
+CHUNK_ROWS, CHUNK_NUMBERS = 4096, 2**22
+"""A chunk has at most so many rows, and so many numbers in its inputs. On a GPU it has `GPU_FACTOR` times as many."""
+GPU_FACTOR = 16
+KEPT_CHUNKS = 16
+BATCHED_ROWS_SIZE = 200_000
+"""One batched pass gives every row's gradient at rows² times a row's cost, which pays below this many parameters."""
+
+
+class TorchNetwork(Network):
+    """`function` of a batch of tensors. With `whole_batches` it is never given chunks, as batch norm needs."""
+
+    def __init__(
+        self, function: Callable, parameters: Sequence[nn.Parameter], device: th.device, whole_batches: bool = False
+    ) -> None:
+        super().__init__(parameters)
+        self.function, self.device, self._whole_batches = function, device, whole_batches
+        self.has_second_derivative: bool | None = None
+
+    def own(self, batch: Any) -> Any:
+        def convert(array: Array) -> th.Tensor:
+            tensor = th.as_tensor(array)
+            too_wide = tensor.dtype == th.float64 and self.device.type == "mps"
+            return tensor.to(self.device, th.float32 if too_wide else None)
+
+        return map_arrays(convert, batch)
+
+    def chunk_rows(self, inputs: Any) -> int:
+        if self._whole_batches:
+            return n_rows(inputs)
+        numbers = sum(math.prod(part.shape[1:]) for part in leaves(inputs))
+        return min(CHUNK_ROWS, max(CHUNK_NUMBERS // numbers, 1)) * (1 if self.device.type == "cpu" else GPU_FACTOR)
+
+    def kept_rows(self, inputs: Any) -> int:
+        return KEPT_CHUNKS * self.chunk_rows(inputs)
+
+    def evaluate(self, inputs: Any) -> th.Tensor:
+        with th.no_grad():
+            return self.function(self.own(inputs))
+
+    def linearize_whole(self, inputs: Any) -> "TorchLinearization":
+        return TorchLinearization(self, self.own(inputs))
+
+
+class TorchLinearization(Linearization):
+    def __init__(self, network: TorchNetwork, inputs: Any) -> None:
+        if isinstance(inputs, tuple):
+            inputs = (inputs[0], inputs[1].detach().float().requires_grad_())
+        # The fused kernels for attention have no second derivative.
+        with th.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+            self._outputs = network.function(inputs)
+        self.outputs, self._network, self._inputs = self._outputs.detach(), network, inputs
+
+    def _pull_back(self, u: th.Tensor, batched: bool = False, create_graph: bool = False) -> th.Tensor:
+        parameters, shape = self._network.parameters, u.shape[: int(batched)]
+        if not parameters:
+            return self.outputs.new_zeros((*shape, 0))
+        pieces = th.autograd.grad(
+            self._outputs, parameters, u.to(self.outputs), retain_graph=True, create_graph=create_graph,
+            allow_unused=True, is_grads_batched=batched,
+        )  # fmt: skip
+        whole = [p.new_zeros(shape + p.shape) if g is None else g for p, g in zip(parameters, pieces, strict=True)]
+        return th.cat([piece.reshape(*shape, -1) for piece in whole], dim=-1)
+
+    def gradient(self, u: th.Tensor) -> th.Tensor:
+        return self._pull_back(u)
+
+    def row_gradients(self, u: th.Tensor) -> th.Tensor:
+        if len(u) == 1:
+            return self._pull_back(u)[None]
+        if self._network.size < BATCHED_ROWS_SIZE:
+            with suppress(RuntimeError):  # Not every backward function can be batched.
+                return self._pull_back(th.eye(len(u), device=u.device)[:, :, None] * u, batched=True)
+        rows = [slice(row, row + 1) for row in range(len(u))]
+        return th.stack([self._network.linearize_whole(take(self._inputs, row)).gradient(u[row]) for row in rows])
+
+    def action_gradient(self, u: th.Tensor) -> th.Tensor:
+        return th.autograd.grad(self._outputs, self._inputs[1], u.to(self.outputs), retain_graph=True)[0]
+
+    def tangent(self, v: th.Tensor) -> th.Tensor:
+        v = v.to(self.outputs)
+        if self._network.has_second_derivative is None:
+            self._network.has_second_derivative = self._differentiates_twice()
+        return self._exact_tangent(v) if self._network.has_second_derivative else self._difference(v)
+
+    @cached_property
+    def _transposed_map(self) -> tuple[th.Tensor, th.Tensor]:
+        u = th.zeros_like(self._outputs, requires_grad=True)
+        with th.enable_grad():
+            return u, self._pull_back(u, create_graph=True)
+
+    def _exact_tangent(self, v: th.Tensor) -> th.Tensor:
+        # u ↦ Jᵀu is linear, so its own gradient is a product with J, and the forward pass is not run again.
+        u, pulled_back = self._transposed_map
+        return th.autograd.grad(pulled_back, u, v, retain_graph=True)[0]
+
+    def _differentiates_twice(self) -> bool:
+        """Test u·Jv = Jᵀu·v. A backward function that autograd cannot follow raises an error, or drops its term."""
+        u = th.randn(self.outputs.shape, generator=th.Generator().manual_seed(0)).to(self.outputs)
+        v = self._pull_back(u)
+        try:
+            return math.isclose(dot(u, self._exact_tangent(v)), dot(v, v), rel_tol=1e-3)
+        except RuntimeError:
+            return False
+
+    def _difference(self, v: th.Tensor) -> th.Tensor:
+        """Jv by a central difference. The weights are swapped, not edited, so that the graph of this batch holds."""
+        network, length = self._network, 1e-2 / max(norm(v), 1e-30)
+        originals, ends = [parameter.data for parameter in network.parameters], []
+        try:
+            for step in (length * v, -length * v):
+                for parameter, original, change in zip(network.parameters, originals, network.split(step), strict=True):
+                    parameter.data = original + change
+                ends.append(network.evaluate(self._inputs))
+        finally:
+            for parameter, original in zip(network.parameters, originals, strict=True):
+                parameter.data = original
+        return (ends[0] - ends[1]) / (2 * length)

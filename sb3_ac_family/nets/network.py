@@ -1,0 +1,122 @@
+"""A network as a function with derivatives, which is all that an update rule knows of it.
+
+Its outputs and gradients are NumPy arrays or torch tensors, whichever computes it. Large batches pass through it in
+chunks, which stay in the processor's cache and bound the memory in use.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch as th
+from torch import nn
+
+from sb3_ac_family.maths.arrays import Array, concatenate, n_rows, take
+
+
+class Linearization(ABC):
+    """A network's outputs z on one batch, and products with J = ∂z/∂θ there. It holds until θ changes."""
+
+    outputs: Array
+
+    @abstractmethod
+    def gradient(self, u: Array) -> Array:
+        """Jᵀu, summed over the batch, as one vector like θ."""
+
+    @abstractmethod
+    def row_gradients(self, u: Array) -> Array:
+        """Jᵀu for each row of the batch, of shape (rows, size of θ)."""
+
+    @abstractmethod
+    def action_gradient(self, u: Array) -> Array:
+        """For a network of (observations, actions): the gradient of Σ u·z in the actions."""
+
+    @abstractmethod
+    def tangent(self, v: Array) -> Array:
+        """Jv: how the outputs move as θ moves along v."""
+
+    def chunks(self) -> Iterator[tuple[slice, "Linearization"]]:
+        """Each chunk's rows, with the linearization on them."""
+        yield slice(None), self
+
+
+class Network(ABC):
+    """Maps a batch of inputs to outputs of shape (rows, width). θ is `parameters`, laid end to end."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+        edges = [0, *accumulate(parameter.numel() for parameter in parameters)]
+        self.size = edges[-1]
+        self._layout = [(slice(*span), tuple(p.shape)) for span, p in zip(pairwise(edges), parameters, strict=True)]
+
+    @abstractmethod
+    def own(self, batch: Any) -> Any:
+        """A batch of arrays as this network's kind of array."""
+
+    @abstractmethod
+    def evaluate(self, inputs: Any) -> Array:
+        """The outputs, in one pass."""
+
+    @abstractmethod
+    def linearize_whole(self, inputs: Any) -> Linearization: ...
+
+    @abstractmethod
+    def chunk_rows(self, inputs: Any) -> int: ...
+
+    def kept_rows(self, inputs: Any) -> int:
+        """How many rows' activations a linearization may hold. The other rows' are computed again for each product."""
+        return n_rows(inputs)
+
+    def spans(self, inputs: Any) -> list[slice]:
+        """The rows of each chunk."""
+        size = self.chunk_rows(inputs)
+        return [slice(first, first + size) for first in range(0, n_rows(inputs), size)]
+
+    def __call__(self, inputs: Any) -> Array:
+        if n_rows(inputs) <= self.chunk_rows(inputs):
+            return self.evaluate(inputs)
+        return concatenate(self.evaluate(take(inputs, rows)) for rows in self.spans(inputs))
+
+    def linearize(self, inputs: Any) -> Linearization:
+        if n_rows(inputs) <= self.chunk_rows(inputs):
+            return self.linearize_whole(inputs)
+        return ChunkedLinearization(self, inputs)
+
+    def split(self, vector: Array) -> list[Array]:
+        """Views of a vector like θ, one in the shape of each parameter."""
+        return [vector[span].reshape(shape) for span, shape in self._layout]
+
+    def get_vector(self) -> Array:
+        return self.own(nn.utils.parameters_to_vector(self.parameters).detach())
+
+    def set_vector(self, vector: Array) -> None:
+        """Write θ in place, so that views of the weights stay true."""
+        for parameter, values in zip(self.parameters, self.split(th.as_tensor(vector)), strict=True):
+            parameter.detach().copy_(values)
+
+
+class ChunkedLinearization(Linearization):
+    def __init__(self, network: Network, inputs: Any) -> None:
+        self._network, self._inputs, self._spans = network, inputs, network.spans(inputs)
+        limit = network.kept_rows(inputs)
+        self._kept = [network.linearize_whole(take(inputs, rows)) for rows in self._spans if rows.start < limit]
+        others = [network.evaluate(take(inputs, rows)) for rows in self._spans[len(self._kept) :]]
+        self.outputs = concatenate([*(chunk.outputs for chunk in self._kept), *others])
+
+    def chunks(self) -> Iterator[tuple[slice, Linearization]]:
+        yield from zip(self._spans, self._kept, strict=False)
+        for rows in self._spans[len(self._kept) :]:
+            yield rows, self._network.linearize_whole(take(self._inputs, rows))
+
+    def gradient(self, u: Array) -> Array:
+        return sum(chunk.gradient(u[rows]) for rows, chunk in self.chunks())
+
+    def row_gradients(self, u: Array) -> Array:
+        return concatenate(chunk.row_gradients(u[rows]) for rows, chunk in self.chunks())
+
+    def action_gradient(self, u: Array) -> Array:
+        return concatenate(chunk.action_gradient(u[rows]) for rows, chunk in self.chunks())
+
+    def tangent(self, v: Array) -> Array:
+        return concatenate(chunk.tangent(v) for _, chunk in self.chunks())

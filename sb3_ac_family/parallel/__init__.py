@@ -1,0 +1,1 @@
+"""The processes in which A3C's workers run."""

@@ -1,0 +1,211 @@
+"""Running A3C's workers as processes. That is a fast path: it steps aside whenever it could change a result.
+
+The parent plays the workers' rollouts back through the ordinary collector, `n_envs` at a time in the order of arrival,
+so callbacks see what they always do. It follows the shared weights only after they have looked, so whatever they change
+is never overwritten.
+"""
+
+import multiprocessing
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
+from sb3_ac_family.maths.arrays import concatenate, map_arrays, take
+from sb3_ac_family.parallel.belongings import Belongings
+from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
+from sb3_ac_family.parallel.processes import Line, Processes
+from sb3_ac_family.parallel.shared import SharedState
+from sb3_ac_family.parallel.worker import Record, Worker
+
+FIRST_STEP_SECONDS = 5.0
+"""A worker that takes no step in this time is waiting for something that did not survive the fork."""
+
+
+class CannotFork(Exception):
+    """Says why the workers have to take turns."""
+
+
+@contextmanager
+def team_for(model: Any, callback: BaseCallback, work: Callable[[Worker], None]) -> Iterator["Team | None"]:
+    """A team that has begun to work, or None. No process outlives the block."""
+    team = None
+    if model.processes and model.n_envs > 1:
+        try:
+            team = Team(model, callback, work)
+        except CannotFork as reason:
+            _explain(str(reason))
+    try:
+        if team:
+            team.start()
+        yield team
+    except BaseException as error:
+        if team:
+            team.dismiss(hurry=isinstance(error, KeyboardInterrupt) or bool(team.belongings))
+        raise
+    if team:
+        team.dismiss()
+
+
+def _explain(reason: str) -> None:
+    warnings.warn(
+        f"A3C's workers take turns in one process, because {reason}. It learns alike, on one core. "
+        "Pass processes=False to choose that without this message.",
+        stacklevel=2,
+    )
+
+
+class Team:
+    def __init__(self, model: PolicyGradientAlgorithm, callback: BaseCallback, work: Callable[[Worker], None]) -> None:
+        self._model, self._work = model, work
+        self._is_watched = not (type(callback) is ConvertCallback and callback.callback is None)
+        self._simulator: Any = model.env and model.env.unwrapped
+        self.belongings = self._check(callback)
+        try:
+            self._shared = SharedState(model.policy, model.n_envs)
+        except (RuntimeError, TypeError) as error:
+            raise CannotFork(f"the policy cannot be copied ({error})") from error
+        self._seeds = model.rng.choice(2**31, model.n_envs, replace=False).tolist()
+        self._processes = Processes(self._run_worker, lambda i: self.belongings[i].pack() if self.belongings else b"")
+        self._records: deque[Record] = deque()
+        self._first_update, self._has_news, self._has_shown, self.is_working = model._n_updates, False, False, False
+        self._lent = "envs" if self.belongings else "remotes"
+        self._members = getattr(self._simulator, self._lent)
+
+    def _check(self, callback: BaseCallback) -> list[Belongings]:
+        """Raise `CannotFork`, or return what each env in this process is made of."""
+        model, env = self._model, self._model.env
+        if "fork" not in multiprocessing.get_all_start_methods() or multiprocessing.current_process().daemon:
+            raise CannotFork("this process cannot fork others")
+        if model.policy.device.type != "cpu":
+            raise CannotFork(f"the policy is on {model.policy.device}")
+        if model.rollout_buffer_class:
+            raise CannotFork("rollout_buffer_class is given")
+        if env and (part := indivisible_part(env)):
+            raise CannotFork(f"{type(part).__name__} joins the envs")
+        members = self._simulator.envs if isinstance(self._simulator, DummyVecEnv) else []
+        belongings = [Belongings(member) for member in members]
+        claimed = set(Belongings(callback, apart=[model, env, callback.globals]).containers) if members else set()
+        for own in belongings:
+            if own.opaque:
+                raise CannotFork(f"an env holds a {type(own.opaque[0]).__name__} (SubprocVecEnv would serve)")
+            if not claimed.isdisjoint(own.containers):
+                raise CannotFork("an env shares an object with another env or with a callback")
+            claimed.update(own.containers)
+        return belongings
+
+    def start(self) -> None:
+        self.is_working, self._started_at = True, time.monotonic()
+        self._processes.start(self._model.n_envs)
+        setattr(
+            self._simulator, self._lent, Tripwire(self._members, lambda: self._step_aside("a callback uses the envs"))
+        )
+        self._fingerprint = self._take_fingerprint()
+
+    def _run_worker(self, index: int, line: Line) -> None:
+        self._work(Worker(self._model, index, self._seeds[index], self._shared, line, self._is_watched))
+
+    def has_rollouts(self) -> bool:
+        """Wait until there is a rollout for each env. False once the workers have finished or stepped aside."""
+        while self.is_working and len(self._records) < self._model.n_envs:
+            if not self._processes.are_running:
+                self._pull()
+                self.dismiss()
+                break
+            for records, stats in self._processes.receive():
+                self._records += records
+                self._has_news = True
+                self._model._record(stats)
+            if time.monotonic() - self._started_at > FIRST_STEP_SECONDS and not self._shared.has_stepped.all():
+                self._step_aside("an env does not step in a forked process")
+        return self.is_working
+
+    def show(self, callback: BaseCallback) -> bool:
+        """Play the next rollouts to the callbacks. False means that one has stopped training."""
+        model, self._has_shown = self._model, True
+        records = [self._records.popleft() for _ in range(model.n_envs)]
+        if not self._is_watched:
+            endings = [info for record in records for info in record.infos]
+            model.num_timesteps += model.n_envs * model.n_steps
+            model._episode_num += len(endings)
+            model._update_info_buffer(endings, np.ones(len(endings), bool))
+            return True
+        rollout = model._open_rollout(len(records[0].infos))
+        playback = Playback(records, model)
+        model._last_obs, model._last_episode_starts = concatenate(record.start for record in records)
+        model._left_at, rollout.first_starts = model._last_obs, np.array(model._last_episode_starts)
+        indices = np.array([record.env for record in records])
+        callback.update_locals({"env_indices": indices, "rollout_buffer": rollout, "n_rollout_steps": playback.n_steps})
+        go_on = model._collect(playback, callback, lambda taken: taken == playback.n_steps, lambda: playback.act)  # type: ignore[arg-type]
+        callback.locals.pop("env_indices")
+        if go_on and (rollout.estimates_were_edited or not np.array_equal(rollout.rewards, playback.rewards)):
+            self._step_aside("a callback changes the rollout")
+        return go_on
+
+    def follow(self) -> bool:
+        """After `show`, take over the shared weights. False if the last rollout was not the team's."""
+        has_shown, self._has_shown = self._has_shown, False
+        if self.is_working and self._is_watched and self._take_fingerprint() != self._fingerprint:
+            self._step_aside("a callback changes the model")
+        if self.is_working and self._has_news:
+            self._pull()
+        elif has_shown and not self.is_working:
+            self._model._last_obs = None  # What was shown is not where the envs are.
+        return has_shown
+
+    def _pull(self) -> None:
+        model, self._has_news = self._model, False
+        model._n_updates = self._first_update + self._shared.pull_everything()
+        model._record({})
+        self._fingerprint = self._take_fingerprint() if self._is_watched else ()
+
+    def _take_fingerprint(self) -> tuple:
+        model, policy = self._model, self._model.policy
+        # A tuple compares these by identity. Loading an optimiser's state gives it new groups.
+        parts = (model.lr_schedule, model.env, policy.networks(), policy.optimizer, id(policy.optimizer.param_groups))
+        return model._n_changes, self._shared.own_weights(), *parts
+
+    def _step_aside(self, reason: str) -> None:
+        if self.is_working:
+            self.dismiss()
+            _explain(reason)
+
+    def dismiss(self, hurry: bool = False) -> None:
+        """End the processes, each after the step that it is in unless there is a `hurry`, and take the envs back."""
+        if not self.is_working:
+            return
+        self.is_working, self._model._last_obs = False, None
+        setattr(self._simulator, self._lent, self._members)
+
+        def waits_for(index: int) -> bool:
+            return not hurry and bool(self._shared.has_stepped[index] or not self.belongings)
+
+        for index, packed in self._processes.end(waits_for).items():
+            if self.belongings:
+                self.belongings[index].unpack(packed)
+
+
+class Playback:
+    """Stands in for the env and the actor, and gives the collector what the workers recorded, side by side."""
+
+    def __init__(self, records: list[Record], model: PolicyGradientAlgorithm) -> None:
+        self.num_envs, self.n_steps, self._rollout = len(records), len(records[0].infos), model.trajectory
+        self._steps = map_arrays(lambda *columns: np.stack(columns, axis=1), *(record.steps for record in records))
+        self._infos = list(zip(*(record.infos for record in records), strict=True))
+        self.rewards = self._steps[4].copy()
+
+    def act(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
+        outputs, choices, actions = (column[self._rollout.pos] for column in self._steps[:3])
+        self._rollout.note("outputs", outputs)
+        return choices, actions
+
+    def step(self, actions: np.ndarray) -> tuple:
+        row, (new_obs, rewards, dones) = self._rollout.pos, self._steps[3:]
+        return take(new_obs, row), rewards[row], dones[row], list(self._infos[row])

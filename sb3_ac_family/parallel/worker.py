@@ -1,0 +1,103 @@
+"""What a worker process does around its updates: it takes on rollouts, and tells its parent about them."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.maths.arrays import concatenate, map_arrays
+from sb3_ac_family.parallel.envs import single_env
+from sb3_ac_family.parallel.processes import Line
+from sb3_ac_family.parallel.shared import SharedState
+
+# A message costs as much as many steps, so a worker reports once it has this many, or after this long.
+REPORT_STEPS, REPORT_SECONDS = 256, 0.05
+
+
+class Record(NamedTuple):
+    """One rollout of one worker. Only the infos that end episodes are sent unless callbacks wait for the rest."""
+
+    env: int
+    infos: list[dict[str, Any]]
+    start: tuple | None = None
+    """`_last_obs` and `_last_episode_starts` before it."""
+    steps: tuple | None = None
+    """The actor's outputs, the choices, the actions, `new_obs`, the rewards and the dones, a row for each step."""
+
+
+class Worker(BaseCallback):
+    """Cuts the process's copy of `model` down to env number `index`, and is its only callback."""
+
+    model: PolicyGradientAlgorithm
+
+    def __init__(
+        self, model: PolicyGradientAlgorithm, index: int, seed: int, shared: SharedState, line: Line, is_watched: bool
+    ) -> None:
+        super().__init__()
+        self._index, self._shared, self._line, self._is_watched = index, shared, line, is_watched
+        self.shared_policy, self.copy_shared_weights = shared.policy, shared.pull_weights
+        self._first_step, self._n_workers = model.num_timesteps, model.n_envs
+        self._records: list[Record] = []
+        self._sent_at = time.monotonic()
+        model.env, model.n_envs = single_env(model.env, index), 1
+        model._new_rollout()
+        model.set_random_seed(seed)
+        model._last_obs = None
+        model._follow_resets(model.env)
+        model.logger.name_to_value.clear()
+        self.init_callback(model)
+
+    def has_work(self) -> bool:
+        """Take on a rollout, unless the budget is spent and the rollouts can be shown `n_workers` at a time."""
+        model, shared = self.model, self._shared
+        done = self._first_step + int(shared.updates.sum()) * model.n_steps
+        with shared.n_started.get_lock():
+            has_work = done < model._total_timesteps or shared.n_started.value % self._n_workers > 0
+            shared.n_started.value += has_work
+        if not has_work and self._records:
+            self._send()
+        if math.isfinite(model._total_timesteps):
+            model._update_current_progress_remaining(min(done, model._total_timesteps - 1), model._total_timesteps)
+        return has_work and not self._line.stopping
+
+    def collect(self) -> Batch | None:
+        """None if the parent has said stop."""
+        model = self.model
+        assert model.env is not None
+        self._start, self._steps, self._infos = (model._last_obs, model._last_episode_starts), [], []  # type: ignore[var-annotated]
+        if not model.collect_rollouts(model.env, self, model.rollout_buffer, model.n_steps):
+            return None
+        model._update_learning_rate(self.shared_policy.optimizer)
+        self._batch = model._batch()
+        return self._batch
+
+    def _on_step(self) -> bool:
+        seen, self._shared.has_stepped[self._index] = self.locals, True
+        if self._is_watched:
+            self._steps.append(
+                (seen["actions"], map_arrays(lambda part: part.copy(), seen["new_obs"]), seen["rewards"])
+            )
+        if self._is_watched or seen["dones"][0]:
+            self._infos += seen["infos"]
+        return not self._line.stopping
+
+    def report(self) -> None:
+        """Count the update that has just been applied, and pass its rollout on."""
+        rollout, record = self.model.trajectory, Record(self._index, self._infos)
+        self._shared.updates[self._index] += 1
+        self.shared_policy.update_batch_norm(self._batch.observations)
+        if self._is_watched:
+            outputs, choices, dones = (
+                column[:, 0].copy() for column in (rollout.notes["outputs"], rollout.choices, rollout.dones)
+            )
+            record = record._replace(start=self._start, steps=(outputs, choices, *concatenate(self._steps), dones))
+        self._records.append(record)
+        if len(self._records) * rollout.pos >= REPORT_STEPS or time.monotonic() - self._sent_at > REPORT_SECONDS:
+            self._send()
+
+    def _send(self) -> None:
+        stats = {"learning_rate": self.shared_policy.optimizer.param_groups[0]["lr"]}
+        self._line.send((self._records, stats | self.model._describe_rollout()))
+        self._records, self._sent_at = [], time.monotonic()

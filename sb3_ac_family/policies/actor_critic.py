@@ -1,0 +1,181 @@
+"""SB3's actor-critic policies, with the networks `actor` and `critic`."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution as SB3Distribution
+from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import MlpExtractor
+
+from sb3_ac_family.maths.arrays import like, n_rows, take, to_numpy
+from sb3_ac_family.maths.distributions import Distribution
+from sb3_ac_family.nets.backend import Plan
+from sb3_ac_family.policies.base import NetworkPolicy
+from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, log_bin_mass, require_known
+from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.observations import Observations, zeros
+
+INNER_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
+OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_tensor")
+"""A policy that overrides one of these may compute something other than its layers in sequence."""
+
+
+class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
+    """SB3's `ActorCriticPolicy`, with all of its arguments.
+
+    Its layers work on the scale of choices (see `spaces.actions`), so `log_std_init` means the same on any task.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        *args: Any,
+        even_bins: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.action_codec = ActionCodec(action_space, even_bins)
+        super().__init__(observation_space, self.action_codec.choice_space, *args, **kwargs)
+        self.action_space, self.action_dist = action_space, in_env_units(self.action_dist, self.action_codec)
+
+    @property
+    def distribution(self) -> Distribution:
+        """The family of distributions whose parameters the network `actor` outputs."""
+        return self.action_codec.distribution
+
+    # Choices, and what SB3 calls actions
+
+    def decode(self, choices: np.ndarray) -> np.ndarray:
+        """What the env executes."""
+        return self.action_codec.decode(np.tanh(choices) if self._squash_output else choices)
+
+    def unclipped(self, choices: np.ndarray) -> np.ndarray:
+        """The actions that `forward` gives and `evaluate_actions` takes, flat."""
+        return np.tanh(choices) if self.squash_output else self.action_codec.unclipped(choices)
+
+    def log_probs(self, outputs: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        """What `evaluate_actions` gives for those, from the actor's outputs."""
+        codec, actions = self.action_codec, self.unclipped(choices)
+        if codec.has_bins:
+            mean, log_std = th.as_tensor(outputs).chunk(2, dim=1)
+            return log_bin_mass(codec, mean, log_std.exp(), th.as_tensor(actions)).numpy()
+        log_probs = self.distribution.log_prob(outputs, choices)
+        if self.squash_output:
+            return log_probs - np.log(1 - actions**2 + 1e-6).sum(1)
+        return log_probs - np.log(codec.radius).sum() if codec.is_box else log_probs
+
+    def sample_with_sde(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+        """The actor's outputs, and the choices under the present gSDE noise."""
+        with th.no_grad():
+            sde: Any = self.acting_distribution(self.networks().actor.own(observations))
+            choices = self._on_choice_scale(sde.distribution.mean + sde.get_noise(sde._latent_sde))
+            return to_numpy(self.outputs_of(sde)), to_numpy(choices)
+
+    # The networks
+
+    def _plans(self) -> dict[str, Plan]:
+        example, mlp = zeros(self.observation_space, 1), self.mlp_extractor
+        parts = (
+            getattr(mlp, "policy_net", mlp),
+            self.action_net,
+            *([self.log_std] if self.action_codec.is_box else []),
+        )
+        value_parts = (getattr(mlp, "value_net", mlp), self.value_net)
+        return {
+            "actor": Plan(self._actor_outputs, example, self.pi_features_extractor, [parts]),
+            "critic": Plan(self._values, example, self.vf_features_extractor, [value_parts]),
+        }
+
+    def _computes_as_planned(self) -> bool:
+        plain = type(self.mlp_extractor) is MlpExtractor and isinstance(self.action_dist, EnvDistribution)
+        return plain and not self.use_sde and not any(map(self.overrides, (*INNER_METHODS, "forward")))
+
+    def overrides(self, method: str) -> bool:
+        """Whether a user's class, or an assignment, has replaced a method."""
+        owners = (kind for kind in type(self).__mro__ if method in vars(kind))
+        ours = ("sb3_ac_family.", "stable_baselines3.", "torch.")
+        return method in vars(self) or not all(kind.__module__.startswith(ours) for kind in owners)
+
+    def acting_distribution(self, observations: Any) -> SB3Distribution:
+        """The distribution that SB3 would act by: the one that `forward` sets up."""
+        distribution: Any = self.action_dist
+        distribution.distribution = None
+        if self.overrides("forward"):
+            self.forward(observations, deterministic=True)
+        if distribution.distribution is None:
+            distribution = self.get_distribution(observations)
+        require_known(distribution)
+        return distribution
+
+    def _actor_outputs(self, observations: Any) -> th.Tensor:
+        return self.outputs_of(self.acting_distribution(observations))
+
+    def _values(self, observations: Any) -> th.Tensor:
+        if self.overrides("forward"):
+            return self.forward(observations, deterministic=True)[1]
+        return self.predict_values(observations)
+
+    def outputs_of(self, distribution: SB3Distribution) -> th.Tensor:
+        """The parameters of one of SB3's distributions, as `self.distribution` takes them."""
+        parts: Any = distribution.distribution
+        if self.action_codec.is_box:
+            return th.cat([self._on_choice_scale(parts.loc), self._on_choice_scale(parts.scale, False).log()], dim=1)
+        return th.cat([part.logits for part in parts], dim=1) if isinstance(parts, list) else parts.logits
+
+    def _on_choice_scale(self, values: th.Tensor, is_position: bool = True) -> th.Tensor:
+        codec = self.action_codec
+        if self.squash_output or codec.has_bins:
+            return values
+        return (values - like(codec.centre, values) if is_position else values) / like(codec.radius, values)
+
+    def update_batch_norm(self, observations: Observations) -> None:
+        """Move the running statistics of any batch norm toward those of a batch."""
+        networks = self.networks()
+        if not networks.batch_norms:
+            return
+        for rows in networks.actor.spans(observations):
+            if n_rows(chunk := take(observations, rows)) > 1:  # One row has no variance.
+                for norm in networks.batch_norms:
+                    norm.train()
+                with th.no_grad():
+                    self._run_every_network(networks.actor.own(chunk))
+        self.set_training_mode(False)
+
+    def _run_every_network(self, observations: Any) -> None:
+        self(observations, deterministic=True)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {"share_features_extractor": self.share_features_extractor, "even_bins": self.action_codec.has_bins}
+        return super()._get_constructor_parameters() | own
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if parts := vars(type(self)).get("_joins"):  # A class that `extended` made has no name to be found by.
+            return _new_extended, parts, self.__getstate__()
+        return super().__reduce_ex__(protocol)
+
+
+class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):
+    """SB3's `ActorCriticCnnPolicy`, for images."""
+
+
+class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
+    """SB3's `MultiInputActorCriticPolicy`, for Dict and Tuple observations."""
+
+
+@cache
+def extended(policy_class: type, extension: type[MlpPolicy] = MlpPolicy) -> type[MlpPolicy]:
+    """`policy_class`, which may be any actor-critic policy written for SB3, with the methods of `extension`."""
+    if not (isinstance(policy_class, type) and issubclass(policy_class, ActorCriticPolicy)):
+        raise ValueError(f"policy must be a name like 'MlpPolicy' or an ActorCriticPolicy class, got {policy_class!r}")
+    if issubclass(policy_class, extension):
+        return policy_class
+    if issubclass(extension, policy_class):
+        return extension
+    return type(policy_class.__name__, (extension, policy_class), {"_joins": (policy_class, extension)})
+
+
+def _new_extended(policy_class: type, extension: type[MlpPolicy]) -> MlpPolicy:
+    return object.__new__(extended(policy_class, extension))

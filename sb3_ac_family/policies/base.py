@@ -1,0 +1,95 @@
+"""What the policies with networks share. Their public methods speak the env's spaces and units, as SB3's do."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel, BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+
+from sb3_ac_family.nets.backend import Networks, Plan
+from sb3_ac_family.policies.moved import moved_modules
+from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
+
+
+class ReadsObservations(BaseModel):
+    """Takes an env's observations as they come. It goes after SB3's class among the parents, which then calls it."""
+
+    def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
+        self.observation_codec = ObservationCodec(observation_space)
+        super().__init__(self.observation_codec.space, *args, **kwargs)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        if self.features_extractor_class is FlattenExtractor and isinstance(self.observation_space, spaces.Dict):
+            return CombinedExtractor(self.observation_space)
+        return super().make_features_extractor()
+
+    def extract_features(self, obs: Any, features_extractor: Any = None) -> Any:
+        if isinstance(obs, tuple):
+            obs = {str(position): part for position, part in enumerate(obs)}
+        return super().extract_features(from_zero(obs, self.observation_space), features_extractor)
+
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        return super().obs_to_tensor(self.observation_codec.encode(observation))
+
+    def is_vectorized_observation(self, observation: Any) -> bool:
+        return super().is_vectorized_observation(self.observation_codec.encode(observation))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"observation_space": self.observation_codec.env_space}
+
+    @classmethod
+    def load(cls, path: str, device: th.device | str = "auto") -> Self:
+        with moved_modules():
+            return super().load(path, device)
+
+
+class NetworkPolicy(BasePolicy, ReadsObservations):
+    """Offers its torch modules as `Networks`. It goes before SB3's class among the parents."""
+
+    action_codec: ActionCodec
+    _networks: Networks | None = None
+
+    @abstractmethod
+    def _plans(self) -> dict[str, Plan]: ...
+
+    @abstractmethod
+    def _computes_as_planned(self) -> bool:
+        """Whether no class or method that takes part in computing has been replaced by a user's."""
+
+    def networks(self, checked: bool = True) -> Networks:
+        """The networks as they are now. Ask again for each rollout or update, since they view the weights' memory.
+
+        With `checked=False` they are those of the last call, which saves a few microseconds.
+        """
+        if not self._networks or (checked and not self._networks.is_current()):
+            self._networks = Networks(self, self.observation_space, self._plans(), self._computes_as_planned())
+        elif not self._networks.in_numpy and self.training:
+            self.train(False)
+        return self._networks
+
+    def forget_networks(self) -> None:
+        """Have the next `networks` look at everything afresh, also at what `is_current` does not watch."""
+        self._networks = None
+
+    def encode(self, observations: Any) -> Observations:
+        return self.observation_codec.encode(observations)
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        actions, state = super().predict(observation, state, episode_start, deterministic)
+        space = self.action_space
+        if isinstance(space, spaces.Box):  # SB3 computes in float32, and its rescaling can round past a bound.
+            actions = np.asarray(np.clip(actions, space.low, space.high))
+        return actions.astype(space.dtype), state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_networks": None}

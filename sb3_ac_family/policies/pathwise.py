@@ -1,0 +1,213 @@
+"""SB3's TD3 policy, with what PathwisePG adds to its actor and critics."""
+
+import math
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.td3 import policies as td3
+from torch import nn
+
+from sb3_ac_family import checks
+from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
+from sb3_ac_family.nets.backend import Plan
+from sb3_ac_family.nets.units import Standardized, ValueUnit
+from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations
+from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.observations import Observations, zeros
+
+
+class Actor(td3.Actor, ReadsObservations):
+    """a = tanh(μ(s)), or tanh(μ(s) + σ·ε) with ε ~ N(0, I) if it has a `log_std`. As in SB3, a is in [−1, 1]."""
+
+    def __init__(self, *args: Any, log_std_init: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        del self.mu[-1]  # The tanh comes after the noise.
+        with th.no_grad():
+            for parameter in self.mu[-1].parameters():
+                parameter.mul_(0.1)  # The first actions are near the middle of the range.
+        size = (spaces.flatdim(self.action_space),)
+        self.log_std = None if log_std_init is None else nn.Parameter(th.full(size, float(log_std_init)))
+
+    def unsquashed(self, obs: Any) -> th.Tensor:
+        """μ(s), with log σ beside it for a stochastic actor."""
+        mean = self.mu(self.extract_features(obs, self.features_extractor))
+        return mean if self.log_std is None else th.cat([mean, self.log_std.expand_as(mean)], dim=1)
+
+    def forward(self, obs: Any, deterministic: bool = True) -> th.Tensor:
+        if self.log_std is None:
+            return self.unsquashed(obs).tanh()
+        mean, log_std = self.unsquashed(obs).chunk(2, dim=1)
+        return (mean if deterministic else mean + log_std.exp() * th.randn_like(mean)).tanh()
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
+        return self(observation, deterministic)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "log_std_init": None if self.log_std is None else 0.0}
+
+
+class Critic(ContinuousCritic, ReadsObservations):
+    """Q(s, a) for each of `n_critics` networks, which count in `unit`s of reward. As in SB3, a is in [−1, 1]."""
+
+    unit: th.Tensor
+    n_batches: th.Tensor
+    q_networks: list[nn.Sequential]  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, layer_norm: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_buffer("unit", th.tensor(1.0))
+        self.register_buffer("n_batches", th.tensor(0.0))
+        for network in self.q_networks:
+            for parameter in network[-1].parameters():
+                nn.init.zeros_(parameter)  # Q starts at 0, which is in proportion to rewards of any size.
+            for index, module in reversed(list(enumerate(network))[:-1]):
+                if layer_norm and isinstance(module, nn.Linear):
+                    network.insert(index + 1, nn.LayerNorm(module.out_features, elementwise_affine=False))
+
+    def forward(self, obs: Any, actions: th.Tensor) -> tuple[th.Tensor, ...]:
+        inputs = th.cat([self.extract_features(obs, self.features_extractor), actions], dim=1)
+        return tuple(self.unit * network(inputs) for network in self.q_networks)
+
+    def q1_forward(self, obs: Any, actions: th.Tensor) -> th.Tensor:
+        return self(obs, actions)[0]
+
+    def columns(self, pairs: tuple[Any, th.Tensor]) -> th.Tensor:
+        return th.cat(self(*pairs), dim=1)
+
+    def follow_size(self, size: float) -> None:
+        """Move the unit toward `size`. Q stays as it is."""
+        ValueUnit([network[-1] for network in self.q_networks], self.unit).follow(size, self.n_batches)
+
+
+class MlpPolicy(NetworkPolicy, td3.TD3Policy):
+    """An actor, `n_critics` critics and a target copy of each. It takes the arguments of SB3's `TD3Policy`, and:
+
+    Args:
+        layer_norm: Put LayerNorm, without a gain or a bias, in each hidden layer of the critics.
+        standardize: Learn in standard units of the observations and of Q.
+        stochastic: Give the actor Gaussian noise of a learned size, before its tanh.
+        log_std_init: The logarithm of that noise's first standard deviation.
+    """
+
+    actor: Actor
+    actor_target: Actor
+    critic: Critic
+    critic_target: Critic
+
+    def __init__(
+        self,
+        *args: Any,
+        layer_norm: bool = True,
+        standardize: bool = True,
+        stochastic: bool = False,
+        log_std_init: float = -1.0,
+        n_critics: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        self.layer_norm = checks.boolean("layer_norm", layer_norm)
+        self.standardize = checks.boolean("standardize", standardize)
+        self.stochastic = checks.boolean("stochastic", stochastic)
+        self.log_std_init = checks.number("a number in [−20, 2]", lambda x: -20 <= x <= 2)("log_std_init", log_std_init)
+        kwargs["n_critics"] = checks.positive_int("n_critics", n_critics)
+        super().__init__(*args, **kwargs)
+        self.action_codec = ActionCodec(self.action_space)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        extractor = super().make_features_extractor()
+        # Any other extractor may rely on the observations' own units.
+        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor):
+            return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)
+        return extractor
+
+    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
+        arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
+        arguments["observation_space"] = self.observation_codec.env_space
+        return Actor(**arguments, log_std_init=self.log_std_init if self.stochastic else None)
+
+    def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Critic:
+        arguments = self._update_features_extractor(self.critic_kwargs, features_extractor)
+        arguments["observation_space"] = self.observation_codec.env_space
+        return Critic(**arguments, layer_norm=self.layer_norm)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        # A shared extractor learns from the critic's loss alone, so that the actor's step leaves Q as it is.
+        self.actor.optimizer, self.critic.optimizer = (
+            self.optimizer_class(parameters, lr=lr_schedule(1), **self.optimizer_kwargs)  # type: ignore[call-arg]
+            for parameters in (self.actor_parameters(), self.critic.parameters())
+        )
+
+    def actor_parameters(self) -> list[nn.Parameter]:
+        """The parameters that the actor's step may move: those of the actor that no critic uses."""
+        shared = set(self.critic.parameters())
+        return [parameter for parameter in self.actor.parameters() if parameter not in shared]
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
+        return self.actor(observation, deterministic)
+
+    def _plans(self) -> dict[str, Plan]:
+        """Batch norm and dropout are in training mode in `learning_actor` and `learning_critic`, and in no other."""
+        observations = zeros(self.observation_space, 1)
+        pairs = (observations, zeros(self.action_codec.choice_space, 1))
+
+        def plan(module: Actor | Critic, **options: Any) -> Plan:
+            if isinstance(module, Actor):
+                parts: list[Any] = [module.mu] if module.log_std is None else [module.mu, module.log_std]
+                return Plan(module.unsquashed, observations, module.features_extractor, [parts], **options)
+            heads = [[network, module.unit] for network in module.q_networks]
+            return Plan(module.columns, pairs, module.features_extractor, heads, **options)  # type: ignore[arg-type]
+
+        in_critic = list(self.critic.modules())
+        in_actor = [module for module in self.actor.modules() if module not in in_critic]
+        plans = {name: plan(getattr(self, name)) for name in ("actor", "critic", "actor_target", "critic_target")}
+        return plans | {
+            "learning_actor": plan(self.actor, learning=in_actor, held=list(self.critic.parameters())),
+            "learning_critic": plan(self.critic, learning=in_critic),
+        }
+
+    def _computes_as_planned(self) -> bool:
+        for module, own in ((self, MlpPolicy), (self.actor, Actor)):
+            for name in ("forward", "_predict"):
+                if getattr(getattr(module, name), "__func__", None) is not getattr(own, name):
+                    raise ValueError(
+                        f"{type(module).__name__}.{name} is overridden, so predict would differ from the policy that "
+                        "PathwisePG trains. Override the actor's `unsquashed` or `extract_features` instead."
+                    )
+        modules = (self.actor, self.actor_target, self.critic, self.critic_target)
+        return all(type(module) in (Actor, Critic) for module in modules)
+
+    def target_pairs(self) -> list[tuple[th.Tensor, th.Tensor]]:
+        """Each weight and statistic of the targets, with the live one that it follows."""
+        sides = (nn.ModuleList([self.actor_target, self.critic_target]), nn.ModuleList([self.actor, self.critic]))
+        return list(zip(*([*side.parameters(), *side.buffers()] for side in sides), strict=True))
+
+    def adapt_units(self, observations: Observations, targets: Array, values: Array) -> None:
+        """Move the standard units toward those of a batch: its observations, its targets and the critics' errors."""
+        for module in self.modules():
+            if isinstance(module, Standardized):
+                module.observe(observations)
+        targets = precise(targets)
+        size = math.hypot(root_mean_square(targets - targets.mean()), root_mean_square(targets - values))
+        self.critic.follow_size(size)
+        self.critic_target.follow_size(size)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("layer_norm", "standardize", "stochastic", "log_std_init")}
+        return super()._get_constructor_parameters() | own
+
+
+class CnnPolicy(MlpPolicy):
+    """The same with SB3's `NatureCNN`, for images."""
+
+    def __init__(self, *args: Any, features_extractor_class: type = NatureCNN, **kwargs: Any) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)
+
+
+class MultiInputPolicy(MlpPolicy):
+    """The same with SB3's `CombinedExtractor`, for Dict and Tuple observations."""
+
+    def __init__(self, *args: Any, features_extractor_class: type = CombinedExtractor, **kwargs: Any) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)

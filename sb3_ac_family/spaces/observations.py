@@ -1,0 +1,105 @@
+"""An env's observations, laid out as SB3's networks and buffers take them.
+
+Their values stay the env's. A Tuple becomes a Dict keyed by position, images put their channels first, and a
+MultiDiscrete is flat. A model keeps the env's own space and translates at the policy's edge, so no wrapper is needed.
+"""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
+
+from sb3_ac_family.maths.arrays import like
+
+Observations = Any
+"""A batch of observations in that layout: an array, or a dict of arrays."""
+COUNTABLE = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+
+
+def parts_of(space: spaces.Space) -> dict[Any, spaces.Space]:
+    """The members of a Dict or Tuple space by key or position; any other space has none."""
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
+
+
+def laid_out(space: spaces.Space) -> spaces.Space:
+    if parts := parts_of(space):
+        return spaces.Dict([(str(key), laid_out(part)) for key, part in parts.items()])
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
+        return spaces.MultiDiscrete(space.nvec.ravel(), start=space.start.ravel())
+    # SB3 transposes the images of other spaces with a wrapper, but not those inside a Tuple.
+    if isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space):
+        height, width, channels = space.shape
+        return spaces.Box(0, 255, (channels, height, width), np.uint8)
+    return space
+
+
+def zeros(space: spaces.Space, *shape: int) -> Observations:
+    """Room for `shape` observations of a laid-out space."""
+    if isinstance(space, spaces.Dict):
+        return {key: zeros(part, *shape) for key, part in space.spaces.items()}
+    return np.zeros((*shape, *(space.shape or ())), space.dtype)
+
+
+def from_zero(observations: Observations, space: spaces.Space) -> Observations:
+    """Count the discrete parts of a batch from zero, as SB3's one-hot coding assumes."""
+    if isinstance(space, spaces.Dict):
+        return {key: from_zero(observations[key], part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
+        return observations - like(np.asarray(space.start), observations)
+    return observations
+
+
+class ObservationCodec:
+    """Lays out an env's observations, single or batched, and refuses discrete ones that are outside their space."""
+
+    def __init__(self, env_space: spaces.Space) -> None:
+        self.env_space, self.space = env_space, laid_out(env_space)
+        self._parts = {key: ObservationCodec(part) for key, part in parts_of(env_space).items()}
+        self._passes = isinstance(env_space, spaces.Box) and self.space is env_space
+        if isinstance(env_space, COUNTABLE):
+            self._low = np.asarray(getattr(env_space, "start", 0), np.int64)
+            sizes = env_space.n if isinstance(env_space, spaces.Discrete) else getattr(env_space, "nvec", 2)
+            self._high = self._low + sizes - 1
+
+    def encode(self, observation: Any) -> Observations:
+        if self._passes:
+            return observation
+        if self._parts:
+            return self._encode_parts(observation)
+        if isinstance(self.env_space, spaces.Box):
+            return maybe_transpose(np.asarray(observation), self.space)
+        return self._encode_countable(observation)
+
+    def _encode_countable(self, observation: Any) -> np.ndarray:
+        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+            raise self._misfit(observation)
+        values, shape = np.asarray(observation), self.env_space.shape or ()
+        batch_shape = values.shape[: values.ndim - len(shape)]
+        if values.shape != batch_shape + shape:
+            raise self._misfit(observation)
+        outside = (values < self._low) | (values > self._high)
+        if values.dtype.kind == "f":
+            outside |= values != np.floor(values)
+        if np.count_nonzero(outside):
+            first = values.reshape(-1, *shape)[outside.reshape(-1, int(np.prod(shape))).any(axis=1)][0]
+            raise ValueError(f"The observation {first.tolist()} is not in the space {self.env_space}.")
+        return values if self.space is self.env_space else values.reshape(*batch_shape, -1)
+
+    def _encode_parts(self, observation: Any) -> dict[str, np.ndarray]:
+        if isinstance(self.env_space, spaces.Dict):
+            fits = isinstance(observation, dict) and observation.keys() >= self._parts.keys()
+        else:
+            fits = isinstance(observation, tuple | list | np.ndarray) and len(observation) == len(self._parts)
+            fits = fits and not isinstance(observation[-1], dict)
+        if not fits:
+            raise self._misfit(observation)
+        return {str(key): np.asarray(codec.encode(observation[key])) for key, codec in self._parts.items()}
+
+    def _misfit(self, observation: Any) -> ValueError:
+        return ValueError(
+            f"Expected an observation of {self.env_space}, got {observation!r}. "
+            "Gymnasium's reset() returns (observation, info): pass the observation alone."
+        )

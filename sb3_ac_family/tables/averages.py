@@ -1,0 +1,118 @@
+"""A table of running averages. Every tabular algorithm learns by its one update rule."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch as th
+
+from sb3_ac_family.experience.episodes import Visits
+from sb3_ac_family.maths.arrays import take
+from sb3_ac_family.maths.importance import following
+from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.tables.tails import Tail, Tails
+
+StepSize = Callable[[np.ndarray], np.ndarray]
+"""α as a function of n, the number of returns that an entry has seen, this one included."""
+
+
+class Averages(th.nn.Module):
+    """For each return G of an entry, in order: n ← n + 1 and V ← V + α(n) (G − V).
+
+    Weighted, with importance weights W, it is M ← M + α(n) (W − M) and V ← V + α(n) (W / M) (G − V). At α = 1/n, nM is the book's cumulative
+    weight C, and the step is its W / C. M is stored as its logarithm.
+    A table that is not weighted averages W·G.
+
+    Over episodes, `moments` holds Σx², Σxd and Σd², where x is an episode's share of V and d its share of G − V.
+
+    Args:
+        size: The number of entries.
+        weighted: Whether to divide by the sum of the weights, not by their number.
+        with_errors: Whether to keep what standard errors and `tails` need.
+    """
+
+    def __init__(self, size: int, weighted: bool = False, with_errors: bool = False) -> None:
+        super().__init__()
+        self.weighted, self.with_errors = weighted, with_errors
+        self.tails = Tails(size * with_errors)
+        self.n_changes = 0
+        shapes = {
+            "value": (size,),
+            "count": (size,),
+            "log_mass": (size * weighted,),
+            "moments": (3, size * with_errors),
+        }
+        for name, shape in shapes.items():
+            self.register_buffer(name, th.from_numpy(np.zeros(shape)))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A NumPy view of a buffer."""
+        return self._buffers[name].numpy()  # type: ignore[union-attr]
+
+    def move_toward(
+        self,
+        visits: Visits,
+        returns: np.ndarray,
+        step_size: StepSize,
+        log_weights: np.ndarray | None = None,
+        tail: Tail | None = None,
+    ) -> None:
+        """Apply the rule at each visit, with the result of applying it one return at a time.
+
+        `returns`, `log_weights` and `tail` have an entry for every step of the episodes.
+        """
+        factors: np.ndarray | float = 1.0
+        if log_weights is not None and self.weighted:
+            visits = Visits(*take(tuple(visits), log_weights[visits.steps] > -np.inf))
+            log_weights = log_weights[visits.steps]
+        elif log_weights is not None:
+            factors, log_weights = np.exp(log_weights[visits.steps]), None
+        (steps, entries, episodes), returns = visits, factors * returns[visits.steps]
+        if not len(entries):
+            return
+        last = np.append(entries[1:] != entries[:-1], True)
+        group, ends = np.cumsum(last) - last, np.flatnonzero(last)
+        firsts, touched = np.append(0, ends[:-1] + 1), entries[ends]
+        old_values, old_counts = self["value"][touched], self["count"][touched]
+
+        # Applied in turn, the steps make a weighted mean. A return's share of it is its own α, times 1 − α for each
+        # return that came later.
+        alpha = step_size((old_counts - firsts)[group] + np.arange(1, len(entries) + 1))
+        survival = discounted_sum(last, following(1 - alpha, last))
+        shares, old_shares = alpha * survival, ((1 - alpha) * survival)[firsts]
+        if log_weights is not None:
+            with np.errstate(divide="ignore"):
+                new = np.log(shares) + log_weights
+                old = np.log(old_shares * (old_counts > 0)) + self["log_mass"][touched]
+            log_mass = np.logaddexp(old, np.logaddexp.reduceat(new, firsts))
+            shares, old_shares = np.exp(new - log_mass[group]), np.exp(old - log_mass)
+            self["log_mass"][touched] = log_mass
+        # Averaging the differences from one return gives exactly that return if all are equal, so ties stay ties.
+        centre = returns[ends]
+        values = (
+            centre + old_shares * (old_values - centre) + np.add.reduceat(shares * (returns - centre[group]), firsts)
+        )
+
+        if self.with_errors:
+            # The visits of one episode are correlated, so each run of them counts as one sample.
+            runs = np.flatnonzero(np.append(True, last[:-1] | (episodes[1:] != episodes[:-1])))
+            x, d = np.add.reduceat(shares, runs), np.add.reduceat(shares * (returns - values[group]), runs)
+            xx, xd, dd = self["moments"][:, touched]
+            shift = values - old_values
+            recentred = old_shares**2 * np.array([xx, xd - shift * xx, dd - 2 * shift * xd + shift**2 * xx])
+            self["moments"][:, touched] = recentred + [np.bincount(group[runs], new) for new in (x * x, x * d, d * d)]
+            self.tails.fade(touched, old_shares)
+            if tail is not None:
+                r = np.add.reduceat(shares * returns, runs)
+                p = np.add.reduceat(shares * factors * tail.discounts[steps], runs)
+                self.tails.add(entries[runs], tail.states[steps[runs]], p, r, x)
+        self["value"][touched], self["count"][touched] = values, old_counts + ends - firsts + 1
+        self.n_changes += 1
+
+    def effective_sample_sizes(self) -> np.ndarray:
+        """1 / Σx², which is (ΣW)² / ΣW² at α = 1/n: the number of equally weighted episodes that V is worth."""
+        xx = self["moments"][0]
+        return np.divide(1, xx, out=np.zeros(len(xx)), where=xx > 0)
+
+    def cumulative_weights(self) -> np.ndarray:
+        """C = nM. Unweighted returns weigh 1 each."""
+        return self["count"] * (np.exp(self["log_mass"]) if self.weighted else 1.0)
