@@ -18,9 +18,9 @@ StepSize = Callable[[np.ndarray], np.ndarray]
 class Averages(th.nn.Module):
     """For each return G of an entry, in order: n ← n + 1 and V ← V + α(n) (G − V).
 
-    Weighted, with importance weights W, it is M ← M + α(n) (W − M) and V ← V + α(n) (W / M) (G − V). At α = 1/n, nM is the book's cumulative
-    weight C, and the step is its W / C. M is stored as its logarithm.
-    A table that is not weighted averages W·G.
+    Weighted, with importance weights W, it is M ← M + α(n) (W − M) and V ← V + α(n) (W / M) (G − V). At α = 1/n, nM is
+    the book's cumulative weight C, and the step is its W / C. M is stored as its logarithm. A table that is not
+    weighted averages W·G.
 
     Over episodes, `moments` holds Σx², Σxd and Σd², where x is an episode's share of V and d its share of G − V.
 
