@@ -3,12 +3,14 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
+exclude_docs: "*.py*"
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/constructors.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
