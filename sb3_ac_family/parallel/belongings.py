@@ -6,7 +6,11 @@ the parent writes the new contents into those very objects. Every reference to t
 
 import functools
 import io
+import logging
 import pickle
+import random
+import re
+import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -17,14 +21,32 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium import spaces
 from gymnasium.utils import EzPickle
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import ResultsWriter
 
-VALUES = (type(None), int, float, complex, str, bytes, range, slice, np.generic, np.dtype, PurePath)
-CONSTANTS = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, Enum, ResultsWriter)
+VALUES = (
+    type(None),
+    type(...),
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    slice,
+    np.generic,
+    np.dtype,
+    PurePath,
+    re.Pattern,
+)
+CONSTANTS = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, Enum, logging.Logger, ResultsWriter)
 """These need no copy. A `ResultsWriter` flushes each line to a file that the processes share."""
 SHARED_MEMORY = ("ctypes", "multiprocessing.sharedctypes", "multiprocessing.synchronize")
-CONTAINERS = (dict, list, deque, set, np.ndarray, np.random.BitGenerator, np.random.RandomState, types.CellType)
+GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
+CONTAINERS = (dict, list, deque, set, np.ndarray, types.CellType, *GENERATORS)
+LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 KEEP = ...
 """In place of a value that cannot be sent."""
 
@@ -34,23 +56,30 @@ class Belongings:
 
     def __init__(self, root: Any, apart: Iterable[Any] = ()) -> None:
         self.objects: dict[int, Any] = {}
-        self.opaque: list[Any] = []
-        """Objects whose state Python cannot see, such as locks, files and sockets."""
-        self._rebuilt: set[int] = set()
-        """The attributes of envs, such as MuJoCo's and Box2D's, that declare that a reset rebuilds their engine."""
-        stack, skipped = [root], set(map(id, apart))
+        self.opaque: list[str] = []
+        """Names the objects whose state Python cannot see, such as locks, files and sockets, with their holders."""
+        self._rebuilt: dict[int, Any] = {}
+        """By the id of their attributes, the envs that declare that a reset rebuilds their engine, as MuJoCo's do."""
+        self._apart = list(apart)
+        stack, skipped = [(root, root)], set(map(id, self._apart))
         while stack:
-            item = stack.pop()
+            item, holder = stack.pop()
             if not (isinstance(item, VALUES) or id(item) in self.objects or id(item) in skipped):
                 self.objects[id(item)] = item
-                stack += self._members(item)
+                if (members := self._members(item)) is None:
+                    self.opaque.append(f"{type(holder).__name__} holds a {type(item).__name__}")
+                else:
+                    holder = item if hasattr(item, "__dict__") and not isinstance(item, dict) else holder
+                    stack += ((member, holder) for member in members)
         self.containers = {key: item for key, item in self.objects.items() if _can_change(item)}
 
-    def _members(self, item: Any) -> Iterable[Any]:
-        if isinstance(item, CONSTANTS) or any(kind.__module__.endswith(SHARED_MEMORY) for kind in type(item).__mro__):
+    def _members(self, item: Any) -> Iterable[Any] | None:
+        """None if the item is opaque."""
+        modules = (str(getattr(kind, "__module__", "")) for kind in type(item).__mro__)  # SWIG's types have none.
+        if isinstance(item, CONSTANTS) or any(module.endswith(SHARED_MEMORY) for module in modules):
             return ()
         if isinstance(item, dict):
-            return [value for value in item.values() if id(item) not in self._rebuilt or _is_simple(value)]
+            return self._without_engine(id(item), item).values()
         if isinstance(item, list | tuple | deque | set | frozenset):
             return item
         if isinstance(item, np.random.Generator):
@@ -70,17 +99,24 @@ class Belongings:
         slots = any(vars(kind).get("__slots__") for kind in type(item).__mro__)
         is_plain = type(item).__new__ is object.__new__ or isinstance(item, types.SimpleNamespace)
         if slots or not (is_plain and hasattr(item, "__dict__")):
-            self.opaque.append(item)
-            return ()
+            return None
         if isinstance(item, EzPickle):
-            self._rebuilt.add(id(vars(item)))
+            self._rebuilt[id(vars(item))] = item
         return [type(item), vars(item)]
+
+    def _without_engine(self, key: int, table: dict) -> dict:
+        """An env that rebuilds its engine leaves it behind, with the constructor's arguments, which envs may share."""
+        if key not in self._rebuilt:
+            return table
+        apart = [*self._apart, self._rebuilt[key]]
+        return {
+            name: KEEP if name.startswith("_ezpickle") or Belongings(value, apart).opaque else value
+            for name, value in table.items()
+        }
 
     def pack(self) -> bytes:
         """In the worker: the present contents of the containers."""
-        contents = {key: _read(item) for key, item in self.containers.items()}
-        for key in self._rebuilt:
-            contents[key] = {name: value if _is_simple(value) else KEEP for name, value in contents[key].items()}
+        contents = {key: self._without_engine(key, _read(item)) for key, item in self.containers.items()}
         try:
             return self._dumps(contents)
         except Exception:  # The env has made something that cannot be pickled, such as a pool of threads.
@@ -112,10 +148,26 @@ class Belongings:
         )
 
 
-def _is_simple(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple | deque):
-        return all(map(_is_simple, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (*VALUES, np.ndarray, np.random.Generator))
+class Reach(Belongings):
+    """What a callback can get at: also the globals that its code names. Reading a space changes no env."""
+
+    def _members(self, item: Any) -> Iterable[Any] | None:
+        if isinstance(item, types.FunctionType):
+            named = [item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__]
+            return [*(item.__closure__ or ()), item.__defaults__, *(named if _is_users(item) else ())]
+        if isinstance(item, types.MethodType):
+            return [item.__self__, item.__func__]
+        if isinstance(item, type) and issubclass(item, BaseCallback):
+            return [*item.__bases__, *vars(item).values()]
+        return () if isinstance(item, spaces.Space) else super()._members(item)
+
+
+def _names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    return not function.__code__.co_filename.startswith(LIBRARIES)
 
 
 def _can_change(item: Any) -> bool:
@@ -127,6 +179,8 @@ def _read(item: Any) -> Any:
         with suppress(ValueError):
             return [item.cell_contents]
         return KEEP
+    if isinstance(item, random.Random):
+        return item.getstate()
     if isinstance(item, np.random.BitGenerator | np.random.RandomState):
         return item.state if isinstance(item, np.random.BitGenerator) else item.get_state()
     return dict(item) if isinstance(item, dict) else np.array(item) if isinstance(item, np.ndarray) else list(item)
@@ -139,12 +193,14 @@ def _write(item: Any, content: Any) -> None:
         item.state = content
     elif isinstance(item, np.random.RandomState):
         item.set_state(content)
+    elif isinstance(item, random.Random):
+        item.setstate(content)
     elif isinstance(item, np.ndarray):
         item[...] = content
     elif isinstance(item, dict):
-        for key in item.keys() - content.keys():
-            del item[key]
-        for key, value in content.items():
+        kept = {key: item.get(key, KEEP) if value is KEEP else value for key, value in content.items()}
+        item.clear()  # The order of the keys is state too.
+        for key, value in kept.items():
             if value is not KEEP:
                 item[key] = value
     else:

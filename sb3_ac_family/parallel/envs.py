@@ -64,3 +64,6 @@ class Tripwire(list):
     def __iter__(self) -> Iterator[Any]:
         self._recall()
         return super().__iter__()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return list, (tuple(self),)

@@ -14,7 +14,13 @@ from typing import Any
 
 import torch as th
 
-GRACE_SECONDS = 0.5
+GRACE_SECONDS, TICK_SECONDS = 0.5, 0.25
+PATIENCE_SECONDS = 5.0
+"""A worker that neither steps nor computes for this long is waiting for something that did not survive the fork."""
+
+
+class CannotFork(Exception):
+    """Says why the workers have to take turns."""
 
 
 class Line:
@@ -22,6 +28,7 @@ class Line:
 
     def __init__(self, connection: Connection, stop: Any) -> None:
         self._connection, self._stop, self._unanswered = connection, stop, False
+        self.n_steps, self.is_sending = 0, False
 
     @property
     def stopping(self) -> bool:
@@ -29,11 +36,17 @@ class Line:
 
     def send(self, report: Any) -> None:
         """Wait until the last report has been dealt with, so that workers do not run on while a callback evaluates."""
+        try:
+            message = pickle.dumps(report)
+        except Exception as error:
+            raise CannotFork(f"an env's info cannot be pickled ({error})") from error
+        self.is_sending = True
         with suppress(EOFError, OSError):  # The parent has stopped listening.
             if self._unanswered:
                 self._connection.recv_bytes()
-            self._connection.send(report)
+            self._connection.send_bytes(message)
             self._unanswered = True
+        self.is_sending = False
 
 
 class Processes:
@@ -51,6 +64,7 @@ class Processes:
         self._to_answer: list[Connection] = []
 
     def start(self, count: int) -> None:
+        self._idle_seconds = multiprocessing.RawArray("d", count)
         for index in range(count):
             (reports, their_reports), (farewell, their_farewell) = multiprocessing.Pipe(), multiprocessing.Pipe(False)
             process = multiprocessing.get_context("fork").Process(
@@ -65,6 +79,9 @@ class Processes:
     @property
     def are_running(self) -> bool:
         return bool(self._running)
+
+    def is_stuck(self, index: int) -> bool:
+        return self._idle_seconds[index] >= PATIENCE_SECONDS
 
     def receive(self) -> list[Any]:
         """Answer the last reports, and wait briefly for more. A worker's exception is raised here."""
@@ -104,8 +121,9 @@ class Processes:
                     if farewell.poll():
                         farewells[index] = farewell.recv_bytes()
         finally:
+            deadline = time.monotonic() + GRACE_SECONDS  # One that has finished may have output left to flush.
             for index, (process, _, farewell) in enumerate(members):
-                process.join(GRACE_SECONDS if index in farewells else 0)  # It may have output left to flush.
+                process.join(max(deadline - time.monotonic(), 0) if index in farewells else 0)
                 process.kill()
                 process.join()
                 farewell.close()
@@ -117,21 +135,29 @@ class Processes:
         for _, *inherited in self._members:
             for connection in inherited:
                 connection.close()
-        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
         line, outcome = Line(reports, self._stop), None
+        threading.Thread(target=self._watch, args=(index, line, parent), daemon=True).start()
         try:
             self._work(index, line)
         except Exception as error:
             outcome = _portable(error, index)
         line.send(outcome)
+        line.is_sending = True
         with suppress(OSError):
             farewell.send_bytes(self._farewell(index))
 
+    def _watch(self, index: int, line: Line, parent: int) -> None:
+        """In a thread of the worker: count its idle time, and end it with its parent.
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(GRACE_SECONDS / 2)
-    os._exit(1)
+        A busy machine or a step that computes for long must not look like a hang, so the clock is not asked.
+        """
+        while os.getppid() == parent:
+            n_steps, cpu_seconds = line.n_steps, time.process_time()
+            time.sleep(TICK_SECONDS)
+            is_idle = line.n_steps == n_steps and time.process_time() - cpu_seconds < TICK_SECONDS / 100
+            is_waiting = is_idle and not line.is_sending
+            self._idle_seconds[index] = self._idle_seconds[index] + TICK_SECONDS if is_waiting else 0
+        os._exit(1)
 
 
 def _died(process: Any) -> RuntimeError:

@@ -6,6 +6,7 @@ import multiprocessing
 import numpy as np
 import torch as th
 
+from sb3_ac_family.parallel.optimizers import make_shareable
 from sb3_ac_family.policies.actor_critic import MlpPolicy
 
 
@@ -13,7 +14,7 @@ class SharedState:
     """A copy of the policy `source` in shared memory, with its optimiser's state. Make it before forking."""
 
     def __init__(self, source: MlpPolicy, n_workers: int) -> None:
-        _create_optimizer_state(source)
+        make_shareable(source.optimizer)
         self._source, self.policy = source, copy.deepcopy(source)
         for tensor in _weights(self.policy) + _optimizer_state(self.policy):
             tensor.share_memory_()
@@ -23,9 +24,7 @@ class SharedState:
         self._weights = [(a.numpy(), b.numpy()) for a, b in zip(_weights(source), _weights(self.policy), strict=True)]
         self._first_steps = [float(count) for count in _step_counts(source)]
         # A slot for each worker: with one writer, a count needs no lock and loses no increment.
-        self.updates, self.has_stepped = np.frombuffer(multiprocessing.RawArray("q", 2 * n_workers), np.int64).reshape(
-            2, -1
-        )
+        self.updates = np.frombuffer(multiprocessing.RawArray("q", n_workers), np.int64)
         self.n_started = multiprocessing.Value("q")
         """The rollouts that the workers have begun."""
 
@@ -62,18 +61,5 @@ def _optimizer_state(policy: MlpPolicy) -> list[th.Tensor]:
 
 
 def _step_counts(policy: MlpPolicy) -> list[th.Tensor]:
-    return [state["step"] for state in _states(policy) if th.is_tensor(state.get("step"))]
-
-
-def _create_optimizer_state(policy: MlpPolicy) -> None:
-    """torch creates it at the first step, when each worker would get its own. So take a step and undo it."""
-    if policy.optimizer.state:
-        return
-    weights = copy.deepcopy(policy.state_dict())
-    for parameter in policy.parameters():
-        parameter.grad = th.zeros_like(parameter) if parameter.requires_grad else None
-    policy.optimizer.step()
-    policy.optimizer.zero_grad()
-    policy.load_state_dict(weights)
-    for count in _step_counts(policy):
-        count.zero_()
+    states = (state for p, state in zip(policy.parameters(), _states(policy), strict=True) if p.requires_grad)
+    return [state["step"] for state in states if th.is_tensor(state.get("step"))]

@@ -6,7 +6,6 @@ is never overwritten.
 """
 
 import multiprocessing
-import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,22 +14,16 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
-from sb3_ac_family.maths.arrays import concatenate, map_arrays, take
-from sb3_ac_family.parallel.belongings import Belongings
+from sb3_ac_family.maths.arrays import concatenate, leaves, map_arrays, merge_envs, take
+from sb3_ac_family.parallel.belongings import Belongings, Reach
 from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
-from sb3_ac_family.parallel.processes import Line, Processes
+from sb3_ac_family.parallel.processes import CannotFork, Line, Processes
 from sb3_ac_family.parallel.shared import SharedState
 from sb3_ac_family.parallel.worker import Record, Worker
-
-FIRST_STEP_SECONDS = 5.0
-"""A worker that takes no step in this time is waiting for something that did not survive the fork."""
-
-
-class CannotFork(Exception):
-    """Says why the workers have to take turns."""
 
 
 @contextmanager
@@ -76,6 +69,7 @@ class Team:
         self._processes = Processes(self._run_worker, lambda i: self.belongings[i].pack() if self.belongings else b"")
         self._records: deque[Record] = deque()
         self._first_update, self._has_news, self._has_shown, self.is_working = model._n_updates, False, False, False
+        self._first_progress = model._current_progress_remaining
         self._lent = "envs" if self.belongings else "remotes"
         self._members = getattr(self._simulator, self._lent)
 
@@ -88,21 +82,26 @@ class Team:
             raise CannotFork(f"the policy is on {model.policy.device}")
         if model.rollout_buffer_class:
             raise CannotFork("rollout_buffer_class is given")
+        for method in ("train", "update", "collect_rollouts"):
+            if not getattr(getattr(model, method), "__module__", "").startswith("sb3_ac_family."):
+                raise CannotFork(f"{method} is overridden")
         if env and (part := indivisible_part(env)):
             raise CannotFork(f"{type(part).__name__} joins the envs")
         members = self._simulator.envs if isinstance(self._simulator, DummyVecEnv) else []
         belongings = [Belongings(member) for member in members]
-        claimed = set(Belongings(callback, apart=[model, env, callback.globals]).containers) if members else set()
+        claimed = set(Reach(callback, [model, env, self._simulator, callback.globals]).containers) if members else set()
         for own in belongings:
             if own.opaque:
-                raise CannotFork(f"an env holds a {type(own.opaque[0]).__name__} (SubprocVecEnv would serve)")
+                raise CannotFork(f"an env's {own.opaque[0]} (SubprocVecEnv would serve)")
+            if any(isinstance(item, Monitor) and not item.allow_early_resets for item in own.objects.values()):
+                raise CannotFork("a Monitor allows no early reset")
             if not claimed.isdisjoint(own.containers):
                 raise CannotFork("an env shares an object with another env or with a callback")
             claimed.update(own.containers)
         return belongings
 
     def start(self) -> None:
-        self.is_working, self._started_at = True, time.monotonic()
+        self.is_working = True
         self._processes.start(self._model.n_envs)
         setattr(
             self._simulator, self._lent, Tripwire(self._members, lambda: self._step_aside("a callback uses the envs"))
@@ -119,13 +118,20 @@ class Team:
                 self._pull()
                 self.dismiss()
                 break
-            for records, stats in self._processes.receive():
-                self._records += records
-                self._has_news = True
-                self._model._record(stats)
-            if time.monotonic() - self._started_at > FIRST_STEP_SECONDS and not self._shared.has_stepped.all():
+            try:
+                for records, stats in self._processes.receive():
+                    self._records += records
+                    self._has_news = True
+                    self._model._record(stats)
+            except CannotFork as reason:
+                self._step_aside(str(reason))
+            if any(map(self._is_stuck, range(self._model.n_envs))):
                 self._step_aside("an env does not step in a forked process")
         return self.is_working
+
+    def _is_stuck(self, index: int) -> bool:
+        """The envs of a `SubprocVecEnv` have not been forked, so they are only slow."""
+        return bool(self.belongings) and self._processes.is_stuck(index)
 
     def show(self, callback: BaseCallback) -> bool:
         """Play the next rollouts to the callbacks. False means that one has stopped training."""
@@ -137,6 +143,7 @@ class Team:
             model._episode_num += len(endings)
             model._update_info_buffer(endings, np.ones(len(endings), bool))
             return True
+        model.trajectory.reset()  # It may hold steps from an earlier call that a callback stopped.
         rollout = model._open_rollout(len(records[0].infos))
         playback = Playback(records, model)
         model._last_obs, model._last_episode_starts = concatenate(record.start for record in records)
@@ -145,7 +152,11 @@ class Team:
         callback.update_locals({"env_indices": indices, "rollout_buffer": rollout, "n_rollout_steps": playback.n_steps})
         go_on = model._collect(playback, callback, lambda taken: taken == playback.n_steps, lambda: playback.act)  # type: ignore[arg-type]
         callback.locals.pop("env_indices")
-        if go_on and (rollout.estimates_were_edited or not np.array_equal(rollout.rewards, playback.rewards)):
+        if not go_on:
+            self._has_shown, model._last_obs = False, None
+        elif model._last_obs is not model._left_at:
+            self._step_aside("a callback resets the envs")
+        elif playback.was_edited():
             self._step_aside("a callback changes the rollout")
         return go_on
 
@@ -163,31 +174,41 @@ class Team:
     def _pull(self) -> None:
         model, self._has_news = self._model, False
         model._n_updates = self._first_update + self._shared.pull_everything()
+        model._update_learning_rate(model.policy.optimizer)
         model._record({})
         self._fingerprint = self._take_fingerprint() if self._is_watched else ()
 
     def _take_fingerprint(self) -> tuple:
         model, policy = self._model, self._model.policy
+        optimizer, networks = policy.optimizer, policy.networks()
         # A tuple compares these by identity. Loading an optimiser's state gives it new groups.
-        parts = (model.lr_schedule, model.env, policy.networks(), policy.optimizer, id(policy.optimizer.param_groups))
-        return model._n_changes, self._shared.own_weights(), *parts
+        parts = (model.lr_schedule, model.env, networks, optimizer, id(optimizer.param_groups), len(optimizer.state))
+        # A schedule may read something that a callback changes, and so may a user's module.
+        rates = [rate(self._first_progress) for rate in (model.lr_schedule, model.ent_coef) if callable(rate)]
+        tables = [*optimizer.param_groups, *(() if networks.in_numpy else map(vars, policy.modules()))]
+        options = [
+            value
+            for table in tables
+            for name, value in table.items()
+            if isinstance(value, int | float | str | tuple | np.generic) and name not in ("lr", "training")
+        ]
+        return model._n_changes, model._total_timesteps, self._shared.own_weights(), rates, repr(options), *parts
 
     def _step_aside(self, reason: str) -> None:
         if self.is_working:
             self.dismiss()
-            _explain(reason)
+            if self._model.processes:  # type: ignore[attr-defined]
+                _explain(reason)
 
     def dismiss(self, hurry: bool = False) -> None:
         """End the processes, each after the step that it is in unless there is a `hurry`, and take the envs back."""
         if not self.is_working:
             return
-        self.is_working, self._model._last_obs = False, None
+        self.is_working = False
+        if not self._has_shown:  # Otherwise the callbacks are still looking, and `follow` does this.
+            self._model._last_obs = None
         setattr(self._simulator, self._lent, self._members)
-
-        def waits_for(index: int) -> bool:
-            return not hurry and bool(self._shared.has_stepped[index] or not self.belongings)
-
-        for index, packed in self._processes.end(waits_for).items():
+        for index, packed in self._processes.end(lambda index: not (hurry or self._is_stuck(index))).items():
             if self.belongings:
                 self.belongings[index].unpack(packed)
 
@@ -199,7 +220,15 @@ class Playback:
         self.num_envs, self.n_steps, self._rollout = len(records), len(records[0].infos), model.trajectory
         self._steps = map_arrays(lambda *columns: np.stack(columns, axis=1), *(record.steps for record in records))
         self._infos = list(zip(*(record.infos for record in records), strict=True))
-        self.rewards = self._steps[4].copy()
+        self._new_obs, self._rewards = map_arrays(np.copy, self._steps[3:5])
+
+    def was_edited(self) -> bool:
+        """Whether the rollout, once played, holds other things than the workers learned from."""
+        rollout = self._rollout
+        if rollout.edited or not np.array_equal(rollout.rewards, self._rewards):
+            return True
+        stored, given = take(rollout.all_observations, slice(1, None)), rollout.policy.encode(merge_envs(self._new_obs))
+        return any(leaves(map_arrays(lambda a, b: (a.ravel() != b.astype(a.dtype).ravel()).any(), stored, given)))
 
     def act(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
         outputs, choices, actions = (column[self._rollout.pos] for column in self._steps[:3])

@@ -1,6 +1,5 @@
 """What a worker process does around its updates: it takes on rollouts, and tells its parent about them."""
 
-import math
 import time
 from typing import Any, NamedTuple
 
@@ -38,7 +37,7 @@ class Worker(BaseCallback):
         super().__init__()
         self._index, self._shared, self._line, self._is_watched = index, shared, line, is_watched
         self.shared_policy, self.copy_shared_weights = shared.policy, shared.pull_weights
-        self._first_step, self._n_workers = model.num_timesteps, model.n_envs
+        self._first_step, self._n_workers, self._round = model.num_timesteps, model.n_envs, model.n_envs * model.n_steps
         self._records: list[Record] = []
         self._sent_at = time.monotonic()
         model.env, model.n_envs = single_env(model.env, index), 1
@@ -50,16 +49,15 @@ class Worker(BaseCallback):
         self.init_callback(model)
 
     def has_work(self) -> bool:
-        """Take on a rollout, unless the budget is spent and the rollouts can be shown `n_workers` at a time."""
-        model, shared = self.model, self._shared
-        done = self._first_step + int(shared.updates.sum()) * model.n_steps
-        with shared.n_started.get_lock():
-            has_work = done < model._total_timesteps or shared.n_started.value % self._n_workers > 0
-            shared.n_started.value += has_work
+        """Take on a rollout, unless the budget is spent. It is spent `n_workers` rollouts at a time, as in SB3."""
+        model, n_started = self.model, self._shared.n_started
+        with n_started.get_lock():
+            model.num_timesteps = self._first_step + n_started.value // self._n_workers * self._round
+            has_work = model.num_timesteps < model._total_timesteps
+            n_started.value += has_work
         if not has_work and self._records:
             self._send()
-        if math.isfinite(model._total_timesteps):
-            model._update_current_progress_remaining(min(done, model._total_timesteps - 1), model._total_timesteps)
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         return has_work and not self._line.stopping
 
     def collect(self) -> Batch | None:
@@ -74,10 +72,11 @@ class Worker(BaseCallback):
         return self._batch
 
     def _on_step(self) -> bool:
-        seen, self._shared.has_stepped[self._index] = self.locals, True
+        seen = self.locals
+        self._line.n_steps += 1
         if self._is_watched:
             self._steps.append(
-                (seen["actions"], map_arrays(lambda part: part.copy(), seen["new_obs"]), seen["rewards"])
+                (seen["clipped_actions"], map_arrays(lambda part: part.copy(), seen["new_obs"]), seen["rewards"])
             )
         if self._is_watched or seen["dones"][0]:
             self._infos += seen["infos"]
