@@ -1,0 +1,92 @@
+"""Errors, kills and Ctrl-C reach the caller, and leave no process behind."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from tests.parallel.helpers import a3c
+from tests.probes import Probe
+
+
+class AwkwardError(Exception):
+    def __init__(self, part, other):
+        super().__init__(f"{part} {other}")
+
+
+def raises(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind", "message"),
+    [
+        (lambda *_: raises(KeyError("the arm fell off")), KeyError, "the arm fell off"),
+        (lambda *_: raises(AwkwardError("no", "fuel")), RuntimeError, "AwkwardError: no fuel"),
+        (lambda *_: os.kill(os.getpid(), signal.SIGKILL), RuntimeError, "worker 1 died with exit code -9"),
+    ],
+    ids=["exception", "unpicklable exception", "killed"],
+)
+def test_a_failed_worker_reaches_the_caller_and_ends_the_others(fail, kind, message):
+    children = set(multiprocessing.active_children())
+    env = DummyVecEnv([lambda: Probe(reward=lambda *_: time.sleep(600)), lambda: Probe(reward=fail)])
+    with pytest.raises(kind, match=message):
+        a3c(env).learn(10**9)
+    assert set(multiprocessing.active_children()) <= children
+
+
+SCRIPT = """
+    import gymnasium as gym, numpy as np, torch
+    from stable_baselines3.common.env_util import make_vec_env
+    from sb3_ac_family import A3C
+    from sb3_ac_family.parallel import processes
+
+    processes.PATIENCE_SECONDS = np.inf
+
+    class Pictures(gym.Env):
+        observation_space, action_space = gym.spaces.Box(0, 255, (1, 40, 40), np.uint8), gym.spaces.Discrete(2)
+
+        def reset(self, seed=None):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return self.observation_space.sample(), 1.0, False, False, {}
+
+    torch.set_num_threads(2)
+    (torch.rand(500, 500, requires_grad=True) @ torch.rand(500, 500)).sum().backward()
+    model = A3C("CnnPolicy", make_vec_env(Pictures, 2), n_steps=16)
+    for _ in range(2):
+        try:
+            model.learn(10**9, lambda *_: model.num_timesteps != 64 or print("running", flush=True) or True)
+        except KeyboardInterrupt:
+            model.save("model")
+            print("saved", flush=True)
+"""
+
+
+def test_a_script_without_a_guard_then_ctrl_c_then_a_killed_parent(tmp_path):
+    (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    command = [sys.executable, "script.py"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as script:
+        try:
+            assert script.stdout.readline() == "running\n"
+            first_workers = psutil.Process(script.pid).children()
+            os.killpg(script.pid, signal.SIGINT)
+            assert script.stdout.readline() == "saved\n"
+            assert not any(worker.is_running() for worker in first_workers)
+            assert script.stdout.readline() == "running\n"
+            assert len(first_workers) == len(psutil.Process(script.pid).children()) == 2
+        finally:
+            script.kill()
+        # The workers hold the same pipe, so it reaches its end only when the last of them has gone.
+        assert script.communicate(timeout=30)[0] == ""
