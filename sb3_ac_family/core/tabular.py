@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import repeat
-from operator import contains
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -25,10 +23,9 @@ from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.mdp import FiniteMDP
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.mdp.policies import policy_table
-from sb3_ac_family.policies.tabular import TabularPolicy, draw
+from sb3_ac_family.policies.tabular import TabularPolicy, draw, require_room
 from sb3_ac_family.tables.averages import Averages
 
-MAX_TABLE_ENTRIES = 20_000_000
 Chooser = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 """From the states of the envs and their action masks to the indices of their actions."""
 
@@ -107,14 +104,9 @@ class TabularAlgorithm(FamilyAlgorithm):
 
     @classmethod
     def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        n_states = ObservationIndex(observation_space).size
+        index = ObservationIndex(observation_space)
         super().check_spaces(observation_space, action_space)
-        if n_states * spaces.flatdim(action_space) > MAX_TABLE_ENTRIES:
-            raise ValueError(
-                f"A table for the observations {observation_space} and the actions {action_space} would have "
-                f"{n_states * spaces.flatdim(action_space):,} entries, and the limit is {MAX_TABLE_ENTRIES:,}. "
-                "Use coarser observations, or an algorithm with a network, such as NPG."
-            )
+        require_room(index.size, observation_space, action_space)
 
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
@@ -214,11 +206,7 @@ class TabularAlgorithm(FamilyAlgorithm):
         return obs
 
     def _read_masks(self, states: np.ndarray, infos: Infos) -> None:
-        self._masks = None
-        if getattr(self, "use_action_mask", False) and any(map(contains, infos, repeat("action_mask"))):
-            anything = np.ones(self.n_actions, dtype=bool)
-            masks = np.concatenate([info.get("action_mask", anything) for info in infos])
-            self._masks = self.policy.last_masks.numpy()[states] = self.policy.checked_masks(masks, states)
+        self._masks = self.policy.read_masks(states, infos) if getattr(self, "use_action_mask", False) else None
 
     def _on_env_reset(self) -> None:
         if not self.trajectory.closed:  # A callback stopped the last call, and some episodes had ended by then.

@@ -1,6 +1,8 @@
 """The policy that holds a tabular model's tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.tables.averages import Averages
 
+MAX_TABLE_ENTRIES = 20_000_000
 EXPLORE = 2.0**60
 """Uniform noise times this outweighs the 1 that `pick` adds to the best actions, so the noise alone decides."""
 
@@ -97,6 +100,15 @@ class TabularPolicy(BasePolicy):
                 f"{next(self.index.each(states[:1]))!r}, but the target policy may. Give it a probability above 0."
             )
 
+    def read_masks(self, states: np.ndarray, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
+        """The action masks in the envs' infos, if any has one. They are remembered for `predict`."""
+        if not any(map(contains, infos, repeat("action_mask"))):
+            return None
+        anything = np.ones(self.n_actions, dtype=bool)
+        masks = self.checked_masks(np.concatenate([info.get("action_mask", anything) for info in infos]), states)
+        self.last_masks.numpy()[states] = masks
+        return masks
+
     def checked_masks(self, masks: Any, states: np.ndarray) -> np.ndarray:
         """Action masks as booleans, with a row for each state."""
         if np.size(masks) != len(states) * self.n_actions:
@@ -170,6 +182,16 @@ class TabularPolicy(BasePolicy):
             "given": self.given,
             "skip_untried": self.skip_untried,
         }
+
+
+def require_room(n_states: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Refuse a table over the limit, before anything is allocated."""
+    if (n_entries := n_states * spaces.flatdim(action_space)) > MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"A table for the observations {observation_space} and the actions {action_space} would have "
+            f"{n_entries:,} entries, and the limit is {MAX_TABLE_ENTRIES:,}. "
+            "Use coarser observations, or an algorithm with a network, such as NPG."
+        )
 
 
 def normalised(weights: np.ndarray) -> np.ndarray:
