@@ -1,7 +1,7 @@
 """SB3's actor-critic policies, with the networks `actor` and `critic`."""
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -28,6 +28,8 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
 
     Its layers work on the scale of choices (see `spaces.actions`), so `log_std_init` means the same on any task.
     """
+
+    earlier_defaults: ClassVar = {"even_bins": False}
 
     def __init__(
         self,

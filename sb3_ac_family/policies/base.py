@@ -1,13 +1,14 @@
 """What the policies with networks share. Their public methods speak the env's spaces and units, as SB3's do."""
 
 from abc import abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.utils import get_device
 
 from sb3_ac_family.nets.backend import Networks, Plan
 from sb3_ac_family.policies.moved import moved_modules
@@ -17,6 +18,9 @@ from sb3_ac_family.spaces.observations import ObservationCodec, Observations, fr
 
 class ReadsObservations(BaseModel):
     """Takes an env's observations as they come. It goes after SB3's class among the parents, which then calls it."""
+
+    earlier_defaults: ClassVar[dict[str, Any]] = {}
+    """What the releases did whose files lack these arguments of the constructor."""
 
     def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         self.observation_codec = ObservationCodec(observation_space)
@@ -43,8 +47,12 @@ class ReadsObservations(BaseModel):
 
     @classmethod
     def load(cls, path: str, device: th.device | str = "auto") -> Self:
+        """As SB3's, also for a file of an earlier release."""
         with moved_modules():
-            return super().load(path, device)
+            saved = th.load(path, map_location=get_device(device), weights_only=False)
+        model = cls(**cls.earlier_defaults | saved["data"])
+        model.load_state_dict(saved["state_dict"])
+        return model.to(get_device(device))
 
 
 class NetworkPolicy(BasePolicy, ReadsObservations):
