@@ -8,6 +8,8 @@ import inspect
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Union, dataclass_transform, get_args, get_origin
 
+import torch as th
+
 from sb3_ac_family import checks
 
 REQUIRED: Any = inspect.Parameter.empty
@@ -97,6 +99,8 @@ class Declared:
         for name, item in own.items():
             if isinstance(item, Setting):
                 setattr(cls, name, item)
+                if item.kw_only and item.keyword not in (None, name):
+                    setattr(cls, item.keyword or name, _alias_of(name))
             else:
                 delattr(cls, name)
         has_constructor = [kind for kind in cls.__mro__ if issubclass(kind, Declared) and "__init__" in vars(kind)]
@@ -113,6 +117,11 @@ class Declared:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {name: item.default for name, item in self.states.items() if not item.copied}
+
+
+def _alias_of(name: str) -> property:
+    """Lets a setting be read and assigned under the constructor's name for it."""
+    return property(lambda model: getattr(model, name), lambda model, value: setattr(model, name, value))
 
 
 def _declared_by(cls: type) -> dict[str, Setting | State]:
@@ -164,4 +173,6 @@ def _write_constructor(cls: Any) -> None:
 
 
 def _equal(first: Any, second: Any) -> bool:
+    if isinstance(second, th.device):
+        return str(first) == str(second)
     return first is second or (isinstance(first, int | float) and first == second)

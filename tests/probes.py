@@ -9,13 +9,17 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
 
+def sum_of_action(observation, action):
+    return float(np.sum(action))
+
+
 class Probe(gym.Env):
     """Episodes of `length` steps with random observations. It fails on an illegal action, and records the others."""
 
     def __init__(self, observation_space=None, action_space=None, reward=None, length=4, ending="terminated"):
-        self.observation_space = copy.deepcopy(observation_space or spaces.Discrete(3))
-        self.action_space = copy.deepcopy(action_space or spaces.Discrete(2))
-        self.reward = reward or (lambda observation, action: float(np.sum(action)))
+        self.observation_space = copy.deepcopy(spaces.Discrete(3) if observation_space is None else observation_space)
+        self.action_space = copy.deepcopy(spaces.Discrete(2) if action_space is None else action_space)
+        self.reward = reward or sum_of_action
         self.length, self.ending = length, ending
         self.actions, self.observations = [], []
 

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, Self
@@ -31,6 +32,7 @@ from sb3_ac_family.experience.last_observation import last_observations_copied
 from sb3_ac_family.experience.monitor import BoundedMonitor
 from sb3_ac_family.experience.quick_env import QuickVecEnv
 from sb3_ac_family.spaces.observations import parts_of
+from sb3_ac_family.spaces.support import require_actions, require_observations
 
 SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Stats = dict[str, float]
@@ -53,9 +55,9 @@ class FamilyAlgorithm(Saveable):
     )
     _env: Any = setting(alias="env", kw_only=False, doc="An env, a `VecEnv` or a Gymnasium id.")
     gamma: Fraction = setting(default=0.99, doc="Discount.")
-    policy_kwargs: dict[str, Any] | None = setting(default=None, doc="Arguments of the policy.")  # type: ignore[assignment]
+    policy_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Arguments of the policy.")  # type: ignore[assignment]
     seed: Seed | None = setting(default=None, doc="Seeds the model and its env.")
-    device: th.device | str = setting(default="auto", doc='"auto" is the CPU, unless there are images.')  # type: ignore[assignment]
+    device: th.device | str = setting(default="auto", fixed=True, doc='"auto" is the CPU, unless there are images.')  # type: ignore[assignment]
     verbose: int = setting(default=0, doc="1 prints the log.")
     tensorboard_log: str | None = setting(default=None, doc="The folder for TensorBoard's files.")
     _stats_window_size: Count = setting(alias="stats_window_size", default=100, doc="Episodes in the logged means.")
@@ -95,22 +97,8 @@ class FamilyAlgorithm(Saveable):
     @classmethod
     def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         """Raise `AssertionError` for actions and `ValueError` for observations that the algorithm cannot serve."""
-        if not isinstance(action_space, cls.action_spaces):
-            raise AssertionError(
-                f"{cls.__name__} takes {_names(cls.action_spaces)} actions, not {action_space}. "
-                "gymnasium.wrappers.TransformAction can convert them."
-            )
-        if isinstance(action_space, spaces.Box) and not action_space.is_bounded():
-            raise AssertionError(
-                f"{cls.__name__} needs finite action bounds, not {action_space}. "
-                "gymnasium.wrappers.TransformAction can set them."
-            )
-        for space in parts_of(observation_space).values() or [observation_space]:
-            if not isinstance(space, cls.observation_spaces):
-                raise ValueError(
-                    f"{cls.__name__} takes {_names(cls.observation_spaces)} observations, or a Dict or Tuple of these, "
-                    f"not {space}. gymnasium.wrappers.TransformObservation can convert them."
-                )
+        require_actions(cls.__name__, action_space, cls.action_spaces)
+        require_observations(cls.__name__, observation_space, cls.observation_spaces)
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -153,6 +141,11 @@ class FamilyAlgorithm(Saveable):
         self._n_changes += 1
         if name == "learning_rate":
             self._setup_lr_schedule()
+        elif name == "seed":
+            self.set_random_seed(self.seed)
+        elif name == "_stats_window_size" and self.ep_info_buffer is not None:
+            self.ep_info_buffer = deque(self.ep_info_buffer, self._stats_window_size)
+            self.ep_success_buffer = deque(self.ep_success_buffer or (), self._stats_window_size)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""
@@ -292,7 +285,3 @@ class FamilyAlgorithm(Saveable):
 def copy_dicts(options: dict[str, Any]) -> dict[str, Any]:
     """Copy nested dicts, which SB3 edits in place, but not the modules and classes inside them."""
     return {key: copy_dicts(value) if isinstance(value, dict) else value for key, value in options.items()}
-
-
-def _names(space_types: tuple[type, ...]) -> str:
-    return ", ".join(space_type.__name__ for space_type in space_types)

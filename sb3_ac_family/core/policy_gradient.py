@@ -1,6 +1,5 @@
 """The base of the on-policy algorithms with networks: how they act, and the steps that their updates are made of."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -51,7 +50,7 @@ class PolicyGradientAlgorithm(OnPolicy):
     rollout_buffer_class: type[RolloutBuffer] | None = setting(
         default=None, doc="A subclass of SB3's `RolloutBuffer`, to store the steps and estimate the advantages."
     )
-    rollout_buffer_kwargs: dict[str, Any] | None = setting(default=None, doc="Its arguments.")  # type: ignore[assignment]
+    rollout_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
     vf_coef: NonNegative = unused(1.0)
     use_sde: Flag = unused(False)
     sde_sample_freq: Integer = unused(-1)
@@ -64,9 +63,9 @@ class PolicyGradientAlgorithm(OnPolicy):
 
     # What a subclass writes, may change, and builds on
 
-    @abstractmethod
     def update(self, batch: Any) -> Stats | None:
         """Improve the policy from a `Batch`. What it returns is logged."""
+        raise NotImplementedError(f"{type(self).__name__} must define update, or train as in SB3")
 
     def estimate_advantages(self, rollout: Rollout, values: np.ndarray, next_values: np.ndarray) -> np.ndarray:
         """GAE. Every array has the shape (steps, envs), and at a time limit s′ is the episode's last state."""
@@ -184,9 +183,8 @@ class PolicyGradientAlgorithm(OnPolicy):
         """Drop what is carried from one rollout to the next for the episodes under way."""
 
     def _new_rollout(self) -> None:
-        self.trajectory = Rollout(self.policy, self.n_envs, self.estimate_advantages)
+        self.trajectory = Rollout(self)
         self.trajectory.resize(self.n_steps)
-        self.trajectory.gamma, self.trajectory.gae_lambda = self.gamma, self.gae_lambda
         self._renew_users_buffer()
 
     def _renew_users_buffer(self) -> None:
@@ -198,6 +196,11 @@ class PolicyGradientAlgorithm(OnPolicy):
         else:
             options = {"gamma": self.gamma, "gae_lambda": self.gae_lambda} | (self.rollout_buffer_kwargs or {})
             self._users_buffer = rollout.sb3_buffer(kind, **options)
+
+    def _on_setting_changed(self, name: str) -> None:
+        super()._on_setting_changed(name)
+        if name in ("gamma", "gae_lambda") and self._users_buffer is not None:
+            setattr(self._users_buffer, name, getattr(self, name))
 
     @property
     def rollout_buffer(self) -> Any:
@@ -219,14 +222,14 @@ class PolicyGradientAlgorithm(OnPolicy):
         if self.trajectory.policy is not self.policy:
             self._new_rollout()
         rollout = super()._open_rollout(n_steps)
-        if rollout.pos == 0:
+        if rollout.pos == 0 or self.rollout_buffer.buffer_size != rollout.buffer_size:
             self._renew_users_buffer()
         return rollout
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
         self._forget_episodes()
-        self._renew_users_buffer()
+        self.rollout_buffer.reset()
 
     def _actor(self) -> Actor:
         policy, rollout = self.policy, self.trajectory
@@ -256,10 +259,11 @@ class PolicyGradientAlgorithm(OnPolicy):
 
     def _after_step(self, new_obs: Any, infos: Infos) -> None:
         if self._users_buffer is not None:
-            self.trajectory.hand_last_step_to(self._users_buffer, self.gamma)
+            self.trajectory.hand_steps_to(self._users_buffer)
 
     def _after_rollout(self) -> None:
         if self._users_buffer is not None:
+            self.trajectory.hand_steps_to(self._users_buffer)
             self._users_buffer.compute_returns_and_advantage(self._present_values(), self.trajectory.dones[-1])
 
     def _present_values(self) -> th.Tensor:
@@ -280,7 +284,11 @@ class PolicyGradientAlgorithm(OnPolicy):
             observations = map_arrays(np.copy, take(self.trajectory.all_observations, step()))
             return obs_as_tensor(observations, self.policy.device)
 
-        return {"obs_tensor": obs_tensor, "values": self._present_values, "log_probs": log_probs}
+        def actions() -> np.ndarray:
+            return self.policy.unclipped(seen["buffer_actions"]).reshape(seen["clipped_actions"].shape)
+
+        unclipped = {"actions": actions} if self.policy.action_codec.is_box else {}
+        return {"obs_tensor": obs_tensor, "values": self._present_values, "log_probs": log_probs} | unclipped
 
 
 def describe_critic(values: Array, targets: Array) -> Stats:

@@ -55,7 +55,7 @@ class ReplayAlgorithm(OffPolicy):
     optimize_memory_usage: Flag = setting(default=False, fixed=True, doc="SB3's option to store each observation once.")
 
     policy: MlpPolicy = state()
-    _normalization: Normalization | None = state(None)
+    _normalization: Normalization | None = state(None, copied=False)
     _round_start: int = state(0)
 
     @abstractmethod
@@ -138,6 +138,11 @@ class ReplayAlgorithm(OffPolicy):
         if name == "gamma" and isinstance(buffer := vars(self).get("replay_buffer"), NStepReplayBuffer):
             buffer.gamma = self.gamma
 
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        super().__setstate__(kept)
+        if isinstance(buffer := kept.get("replay_buffer"), HerReplayBuffer):
+            buffer.env = self.env  # A copy of that buffer has none.
+
     def save_replay_buffer(self, path: File) -> None:
         """Save the buffer as SB3 does. An existing file is replaced only once the new one is whole."""
         vars(self.replay_buffer)["format_version"] = BUFFER_FORMAT_VERSION
@@ -196,7 +201,7 @@ class ReplayAlgorithm(OffPolicy):
     def _learning(self, callback: BaseCallback) -> Iterator[None]:
         self.policy.forget_networks()
         if isinstance(self.replay_buffer, HerReplayBuffer):
-            self.replay_buffer.env = self.env  # set_env may have replaced it, and a copy of the buffer has none.
+            self.replay_buffer.env = self.env  # set_env may have replaced it.
         yield
 
     def _on_env_reset(self) -> None:

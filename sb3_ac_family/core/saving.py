@@ -16,10 +16,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_ac_family import checks
 from sb3_ac_family.core.files import atomic_write
+from sb3_ac_family.declarations import state
 from sb3_ac_family.experience.collector import Collector
+from sb3_ac_family.experience.env_copies import EnvParts
 from sb3_ac_family.maths.arrays import n_rows
 from sb3_ac_family.policies.moved import moved_modules
 
@@ -32,6 +35,10 @@ class Saveable(Collector):
 
     algorithm_name: ClassVar[str]
     """Written into saved files, so that a user's subclass and its parent open each other's."""
+
+    format_version: int = state(saved=True)
+    """Only a model that has been saved or loaded has one."""
+    _is_built: bool = state(False)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -52,7 +59,7 @@ class Saveable(Collector):
 
     def _excluded_save_params(self) -> list[str]:
         unsaved = (name for name, item in self.states.items() if not item.saved)
-        return [*super()._excluded_save_params(), *unsaved, "_is_built"]
+        return [*super()._excluded_save_params(), *unsaved]
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. An existing file is replaced only once the new one is whole."""
@@ -64,6 +71,7 @@ class Saveable(Collector):
                 super().save(file, exclude, include)
         finally:
             self._last_obs, self._last_episode_starts = before
+            del vars(self)["algorithm_name"]
 
     @classmethod
     def load(
@@ -79,6 +87,7 @@ class Saveable(Collector):
         if model._last_obs is not None and n_rows(model._last_obs) != model.n_envs:
             model._last_obs = None  # It was asked to go on without a reset, in another number of envs.
         model._left_at = model._last_obs
+        del vars(model)["algorithm_name"]
         return model
 
     def set_parameters(
@@ -93,7 +102,14 @@ class Saveable(Collector):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has everything but the logger, whose files are the original's."""
-        return super().__getstate__() | {"_logger": Logger(None, []), "_custom_logger": False}
+        kept = super().__getstate__() | {"_logger": Logger(None, []), "_custom_logger": False}
+        if self._step_under_way:  # The env has made a step that is not recorded yet, so the copy must reset it.
+            kept |= {"_last_obs": None, "_step_under_way": None}
+        return kept | {"env": EnvParts.of(self.env), "_vec_normalize_env": None}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        vars(self).update(kept, env=kept["env"].assembled())
+        self._vec_normalize_env = None if self.env is None else unwrap_vec_normalize(self.env)
 
 
 @contextmanager

@@ -22,18 +22,27 @@ Actor = Callable[[Observations], tuple[np.ndarray, np.ndarray]]
 
 
 class Locals(dict):
-    """A callback's `locals`. The names in `on_demand` are computed when they are read."""
+    """A callback's `locals`. The names in `on_demand` are computed when they are read.
+
+    As in SB3, they are there once a step has been taken.
+    """
 
     on_demand: dict[str, Callable[[], Any]]
 
+    def _offered(self) -> dict[str, Callable[[], Any]]:
+        return self.on_demand if super().__contains__("new_obs") else {}
+
     def __missing__(self, name: str) -> Any:
-        return self.on_demand[name]()
+        return self._offered()[name]()
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self.on_demand
+        return super().__contains__(name) or name in self._offered()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.on_demand[name]() if name in self.on_demand.keys() - self.keys() else super().get(name, default)
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
+    def copy(self) -> dict[str, Any]:
+        return {name: self[name] for name in (*self, *self._offered())}
 
 
 class Collector(Declared, BaseAlgorithm):
@@ -86,6 +95,8 @@ class Collector(Declared, BaseAlgorithm):
         observations = encode(self._last_obs)
         trajectory.observe(observations)
         act, taken, go_on = (actor or self._actor)(), 0, True
+        # An algorithm whose `actions` are not those that the env gets gives them on demand.
+        executed = "clipped_actions" if "actions" in getattr(callback.locals, "on_demand", ()) else "actions"
         while go_on and not is_over(taken) and self._last_obs is self._left_at:
             if trajectory.pos == trajectory.buffer_size:
                 trajectory.resize(2 * trajectory.pos or 1)
@@ -101,7 +112,7 @@ class Collector(Declared, BaseAlgorithm):
             self._step_under_way = (new_obs, dones)
             callback.update_locals(
                 {
-                    "actions": actions, "clipped_actions": actions, "buffer_actions": choices, "new_obs": new_obs,
+                    executed: actions, "clipped_actions": actions, "buffer_actions": choices, "new_obs": new_obs,
                     "rewards": rewards, "dones": dones, "infos": infos, "n_steps": trajectory.pos,
                     "num_collected_steps": taken + 1,
                 }

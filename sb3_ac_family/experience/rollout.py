@@ -1,6 +1,6 @@
 """A trajectory for a policy gradient, which is also SB3's `RolloutBuffer` to those who ask."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,6 @@ from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import concatenate, map_arrays, merge_envs, take, to_numpy
 from sb3_ac_family.spaces.observations import zeros
 
-Estimator = Callable[["Rollout", np.ndarray, np.ndarray], np.ndarray]
-"""From a rollout, V(s) and V(s′) to the advantages."""
 ESTIMATES = ("values", "advantages", "returns")
 
 
@@ -24,22 +22,27 @@ def _estimate(name: str) -> Any:
     return property(lambda rollout: rollout._estimates()[name], write)
 
 
+def _setting(name: str) -> Any:
+    """SB3's buffer has its own copy of the setting, which scripts change. Here that is the model's."""
+    return property(lambda rollout: getattr(rollout._model, name), lambda rollout, x: setattr(rollout._model, name, x))
+
+
 class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
     """Computes what SB3's buffer stores only when that is read. The note "outputs" holds the actor's outputs.
 
     Args:
-        policy: The actor-critic policy that acts.
-        n_envs: The number of envs.
-        estimator: Gives the advantages.
+        model: The algorithm whose `policy` acts, and whose `estimate_advantages` gives the advantages.
     """
 
     values, advantages, returns = map(_estimate, ESTIMATES)
+    gamma, gae_lambda = map(_setting, ("gamma", "gae_lambda"))
 
-    def __init__(self, policy: Any, n_envs: int, estimator: Estimator) -> None:
+    def __init__(self, model: Any) -> None:
+        policy, n_envs = model.policy, model.n_envs
         BaseBuffer.__init__(self, 0, policy.observation_space, policy.action_codec.choice_space, policy.device, n_envs)
         choices = zeros(policy.action_codec.choice_space, n_envs).reshape(n_envs, -1)
         super().__init__(zeros(policy.observation_space, n_envs), choices)
-        self.policy, self._estimator = policy, estimator
+        self.policy, self._model = policy, model
         self.first_starts = np.ones(n_envs, bool)
         self.reset()
 
@@ -85,14 +88,20 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         return values
 
     @property
+    def edited(self) -> set[str]:
+        """The names of the estimates that someone has changed."""
+        return {name for name, array in self._kept.items() if not np.array_equal(array, self._as_computed[name])}
+
+    @property
     def estimates_were_edited(self) -> bool:
-        return any(not np.array_equal(array, self._as_computed[name]) for name, array in self._kept.items())
+        return bool(self.edited)
 
     def _estimates(self) -> dict[str, np.ndarray]:
-        """They are computed again when steps or rewards have changed, unless someone has put in their own."""
+        """They are computed again when steps, rewards, γ or λ have changed, unless someone has put in their own."""
         basis = self._as_computed
         if basis.get("pos") != self.pos or not (
-            np.array_equal(basis["rewards"], self.rewards) or self.estimates_were_edited
+            (np.array_equal(basis["rewards"], self.rewards) and basis["rates"] == (self.gamma, self.gae_lambda))
+            or self.edited
         ):
             values = np.zeros((self.buffer_size + 1, self.n_envs))
             seen = merge_envs(take(self.all_observations, slice(self.pos + 1)))
@@ -102,11 +111,12 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
 
     def _compute(self, values: np.ndarray) -> None:
         next_values = np.where(self.dones, self.values_beyond(), values[1:])
-        advantages = np.asarray(self._estimator(self, values[:-1], next_values))
+        advantages = np.asarray(self._model.estimate_advantages(self, values[:-1], next_values))
         if advantages.shape != self.rewards.shape:
             raise ValueError(f"estimate_advantages must give the shape {self.rewards.shape}, got {advantages.shape}")
         self._kept = dict(zip(ESTIMATES, (values[:-1], advantages, advantages + values[:-1]), strict=True))
-        self._as_computed = map_arrays(np.copy, self._kept | {"rewards": self.rewards}) | {"pos": self.pos}
+        self._as_computed = map_arrays(np.copy, self._kept | {"rewards": self.rewards})
+        self._as_computed |= {"pos": self.pos, "rates": (self.gamma, self.gae_lambda)}
 
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         """As SB3's, from the present `rewards` and `values`. The rollout knows its own `dones`."""
@@ -126,9 +136,12 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         spaces_ = (self.observation_space, self.action_space)
         return kind(self.buffer_size, *spaces_, device=self.device, n_envs=self.n_envs, **options)
 
-    def hand_last_step_to(self, buffer: RolloutBuffer, gamma: float) -> None:
-        """Add the last step to a user's buffer as SB3 would, with γV(last state) in the reward at a time limit."""
-        step = self.pos - 1
+    def hand_steps_to(self, buffer: RolloutBuffer) -> None:
+        """Add the steps that a user's buffer lacks as SB3 would, with γV(last state) in the reward at a time limit."""
+        for step in range(buffer.pos, self.pos):
+            self._hand_over(step, buffer)
+
+    def _hand_over(self, step: int, buffer: RolloutBuffer) -> None:
         observations, choices, rewards = (
             take(self.all_observations, step),
             self.choices[step],
@@ -136,7 +149,7 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         )
         for env in self.dones[step].nonzero()[0].tolist():
             if (step, env) in self.cut_off:
-                rewards[env] += gamma * self.evaluate(self.cut_off[step, env])[0]
+                rewards[env] += self.gamma * self.evaluate(self.cut_off[step, env])[0]
         starts = self.dones[step - 1] if step else self.first_starts
         values, log_probs = self.evaluate(observations), self.policy.log_probs(self.notes["outputs"][step], choices)
         actions = self.policy.unclipped(choices)

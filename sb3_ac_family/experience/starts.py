@@ -49,6 +49,10 @@ class RandomStarts:
         if venv.env_is_wrapped(gym.ObservationWrapper, 0)[0] or env.observation_space != venv.observation_space:
             raise _refusal(venv, "a wrapper changes its observations")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """SB3's wrappers cannot be copied, and they only pass these calls on."""
+        return vars(self) | {"venv": self.venv.unwrapped}
+
     def restart(self, envs: np.ndarray, was_reset: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, list]:
         """Begin an episode in each of `envs`. Returns their table indices and infos."""
         picks = rng.integers(len(self._states), size=len(envs))

@@ -59,14 +59,16 @@ class Trajectory:
             new[: len(array)] = array[:length]
             return new
 
-        if n_steps != self.buffer_size:
+        if n_steps != len(self.rewards):  # A script for SB3 may have set `buffer_size` already.
             self.all_observations = map_arrays(lambda part: resized(part, n_steps + 1), self.all_observations)
             columns = map_arrays(resized, (self.choices, self.rewards, self.dones, self.notes))
             self.choices, self.rewards, self.dones, self.notes = columns
-            self.buffer_size = n_steps
+        self.buffer_size = n_steps
 
     def close(self) -> None:
         self.resize(self.pos)
+        for env in range(self.n_envs if self.cut_off else 0):  # An error may have left a step half recorded.
+            self.cut_off.pop((self.pos, env), None)
         self.closed = True
 
     def observe(self, observations: Observations) -> None:

@@ -34,7 +34,7 @@ def _compare(policy: MlpPolicy, observations: Any, tensors: Any, deterministic: 
         if found.shape != wanted.shape or not np.allclose(found, wanted, rtol=1e-5, atol=1e-6):
             raise ValueError(
                 f"{type(policy).__name__}.{method} disagrees with the distribution that training would improve, so the "
-                "model would learn one policy and use another. Make the change in extract_features or "
+                "model would learn one policy and use another. Make the change in a features extractor or in "
                 "_get_action_dist_from_latent, or alike in forward, evaluate_actions and _predict."
             )
 

@@ -40,7 +40,9 @@ class Categorical(Choices, sb3.CategoricalDistribution): ...
 class MultiCategorical(Choices, sb3.MultiCategoricalDistribution): ...
 
 
-class Bernoulli(Choices, sb3.BernoulliDistribution): ...
+class Bernoulli(Choices, sb3.BernoulliDistribution):
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        return super().log_prob(actions.float())  # The env's bits are integers, which torch does not take here.
 
 
 class Stretched(EnvDistribution):

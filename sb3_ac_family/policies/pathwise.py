@@ -170,7 +170,7 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
 
     def _computes_as_planned(self) -> bool:
         for module, own in ((self, MlpPolicy), (self.actor, Actor)):
-            for name in ("forward", "_predict"):
+            for name in ("forward", "_predict", "predict", "obs_to_tensor"):
                 if getattr(getattr(module, name), "__func__", None) is not getattr(own, name):
                     raise ValueError(
                         f"{type(module).__name__}.{name} is overridden, so predict would differ from the policy that "

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from tests.probes import Probe
+from tests.probes import Clock, Probe
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Case:
     def has_networks(self):
         return "MlpPolicy" in self.algorithm.policy_aliases
 
+    @property
+    def policy(self):
+        return "MlpPolicy" if self.has_networks else "TabularPolicy"
+
     def takes(self, action_space):
         return isinstance(action_space, self.algorithm.action_spaces)
 
@@ -36,12 +41,15 @@ class Case:
             options["observation_space"] = observation_space
         return self.adapt(kind(action_space=action_space, **options))
 
+    def clock(self, **options):
+        return self.env(kind=Clock, **options)
+
     def envs(self, n_envs, vec_env_cls=None, **options):
         return make_vec_env(lambda: self.env(**options), n_envs, vec_env_cls=vec_env_cls)
 
     def model(self, env=None, policy=None, **overrides):
-        policy = policy or ("MlpPolicy" if self.has_networks else "TabularPolicy")
-        return self.algorithm(policy, self.env() if env is None else env, **{"seed": 0, **self.settings, **overrides})
+        env = self.env() if env is None else env
+        return self.algorithm(policy or self.policy, env, **{"seed": 0, **self.settings, **overrides})
 
 
 def all_cases():
@@ -52,3 +60,13 @@ def all_cases():
 def for_cases(applies=lambda case: True):
     cases = [case for case in all_cases() if applies(case)]
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.algorithm.__name__)
+
+
+def case_of(name):
+    return next(case for case in all_cases() if case.algorithm.__name__ == name)
+
+
+with_networks = for_cases(lambda case: case.has_networks)
+from_rollouts = for_cases(lambda case: case.has_networks and issubclass(case.algorithm, OnPolicyAlgorithm))
+each_policy_class = for_cases(lambda case: case.algorithm.__name__ in ("NPG", "QActorCritic"))
+"""The other actor-critics have the policy class of NPG."""
