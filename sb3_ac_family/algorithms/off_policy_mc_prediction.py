@@ -14,8 +14,7 @@ from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.maths.importance import following, log_ratio_products, per_decision_returns
 from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.tables.averages import Averages
-
-FEWEST_EFFECTIVE_EPISODES = 1.5
+from sb3_ac_family.tables.estimates import FEWEST_EPISODES
 
 
 class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
@@ -62,6 +61,7 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
         self.Q.move_toward(self.pair_visits(episodes), for_q(R), α, tail=self.tail(episodes, for_q))
 
     def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
+        self.Q.transitions.add(self.pairs(episodes), episodes)
         log_W = log_ratio_products(episodes.ratios, episodes.last)
         q_log_W = following(log_W, episodes.last)
         if not self.weighted:
@@ -91,8 +91,21 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
     def _weights(self, table: str) -> Averages:
         return self.policy.tables[table if self.weighted else f"{table}_weights"]
 
-    def _has_enough_episodes(self, table: str) -> np.ndarray:
-        return self.per_decision | (self._weights(table).effective_sample_sizes() >= FEWEST_EFFECTIVE_EPISODES)
+    def _has_enough_episodes(self) -> dict[str, np.ndarray]:
+        """An average of weighted returns is about as near to normal as one of n E[W²]³ / E[W³]² plain ones."""
+        policies = self._given_tables["target_policy"], self._given_tables["behavior_policy"]
+        γ = self.gamma if self.per_decision else 1
+        W2, W3 = (self.Q.transitions.weight_moments(*policies, power, γ) for power in (2, 3))
+        enough = super()._has_enough_episodes()
+        for name in enough:
+            table = self.policy.tables[name]
+            counts = table["count"].clip(1)
+            # A step size α remembers about 2/α returns.
+            n = table.cumulative_weights() / np.maximum(1, self.step_size(counts) * counts / 2)
+            enough[name] &= n * np.minimum(W2[name] * (W2[name] / W3[name]) ** 2, 1 / W2[name]) > FEWEST_EPISODES
+            if not self.per_decision:
+                enough[name] &= self._weights(name).effective_sample_sizes() > FEWEST_EPISODES
+        return enough
 
     @property
     def state_effective_sample_sizes(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from sb3_ac_family.experience.episodes import Episodes, Visits
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.tables.averages import Averages
-from sb3_ac_family.tables.estimates import Estimate, estimate
+from sb3_ac_family.tables.estimates import FEWEST_EPISODES, Estimate, estimate
 from sb3_ac_family.tables.tails import Tail
 
 
@@ -53,10 +53,11 @@ class TabularPrediction(TabularAlgorithm):
         return Tail(discounts, states[episodes.ends][episodes.number])
 
     def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
-        """Average the weight of the tails into `bootstrapped_shares`."""
+        """Average the weight of the tails into `bootstrapped_shares`, and count the episodes."""
         tail, shares = self.tail(episodes), self.policy.tables["bootstrapped"]
         discounts = np.zeros(len(episodes.cut)) if tail is None else tail.discounts
         shares.move_toward(self.state_visits(episodes), discounts, self.step_size, log_weights)
+        self.V.note(n_learned=self.V.ledger.n_learned + len(episodes.ends), n_late=self._n_under_way(), rate=0)
         return {}
 
     def _policy_arguments(self) -> dict[str, Any]:
@@ -73,21 +74,41 @@ class TabularPrediction(TabularAlgorithm):
 
     # The episodes under way when `learn` ends are the longer ones, so leaving them out would bias every value.
 
+    def _n_under_way(self) -> int:
+        """An env that never ends an episode has no longer and shorter ones, and is not waited for."""
+        self._episodes_end |= self._episode_num > 0
+        return int(np.count_nonzero(self._clock.ages())) * self._episodes_end
+
     def _on_budget_spent(self, callback: BaseCallback) -> None:
         """Step on until each env has ended its episode, and learn from just those."""
-        self._episodes_end |= self._episode_num > 0
-        if not (self._episodes_end and self._clock.ages().any()):
+        n_late, began = self._n_under_way(), self._clock.now
+        if not n_late:
             return
         if not self._collect(self.env, callback, lambda taken: bool(self._clock.ages().max() < taken)):
             self._cut_every_episode()
+        # Which episodes the other envs are now in depends on how long the last one took, so those are not wanted.
+        self._clock.restart(np.flatnonzero(self._clock.ages() < self._clock.now - began))
         episodes = self._ended_episodes()
-        self._learn_from(episodes and episodes.select(episodes.opens_env))
+        self._learn_last(episodes and episodes.select(episodes.opens_env), n_late)
         if self.n_envs > 1:
-            self._last_obs = None  # Which episodes the envs are now in depends on how long the others took.
+            self._last_obs = None
 
     def _on_stop(self) -> None:
+        n_late = self._n_under_way()
         self._cut_every_episode()
-        self.train()
+        self._learn_last(self._ended_episodes(), n_late)
+
+    def _learn_last(self, episodes: Episodes | None, n_late: int) -> None:
+        """Make a call's last update, and note the step size that the episodes under way have got."""
+        self._learn_from(episodes)
+        if not self._n_under_way():
+            rate, exponent = (1, self.step_exponent) if self.lr_schedule is None else (self._fixed_step(), 0)
+            self.V.note(n_late=n_late, rate=rate, exponent=exponent)
+
+    def _on_env_reset(self) -> None:
+        if n_lost := self._n_under_way():
+            self.V.note(n_lost=self.V.ledger.n_lost + n_lost)
+        super()._on_env_reset()
 
     def _cut_every_episode(self) -> None:
         """No more steps may be taken, so the values of the present states complete the returns, as at a time limit."""
@@ -99,24 +120,24 @@ class TabularPrediction(TabularAlgorithm):
 
     # Results
 
-    def _has_enough_episodes(self, table: str) -> np.ndarray:
-        """Where there are enough episodes for their spread to say something about the error."""
-        return self.policy.tables[table]["count"] > 1
+    def _has_enough_episodes(self) -> dict[str, np.ndarray]:
+        """For "v" and "q", where there are enough episodes for their spread to say something about the error."""
+        return {name: self.policy.tables[name].effective_sample_sizes() > FEWEST_EPISODES for name in "vq"}
 
     def _estimate(self, table: str) -> Estimate:
         version = (self.V, self.V.n_changes, self.Q.n_changes)
         if self._solved is None or self._solved[0] != version:
-            self._solved = version, estimate(self.V, self.Q, {name: self._has_enough_episodes(name) for name in "vq"})
+            self._solved = version, estimate(self.V, self.Q, self._has_enough_episodes())
         return self._solved[1][table]
 
     @property
     def state_values(self) -> np.ndarray:
-        """V, of shape `state_shape`. It is 0 where `state_visit_counts` is 0."""
+        """V, of shape `state_shape`. It is 0 where `state_visit_counts` is 0, and read-only once a return was cut."""
         return self._estimate("v").values.reshape(self.index.shape)
 
     @property
     def q_values(self) -> np.ndarray:
-        """Q, of shape `(*state_shape, n_actions)`. It is 0 where `visit_counts` is 0."""
+        """Q, of shape `(*state_shape, n_actions)`. It is 0 where `visit_counts` is 0, and read-only as V is."""
         return self._by_action(self._estimate("q").values)
 
     @property

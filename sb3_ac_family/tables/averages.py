@@ -1,6 +1,7 @@
 """A table of running averages. Every tabular algorithm learns by its one update rule."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -9,7 +10,9 @@ from sb3_ac_family.experience.episodes import Visits
 from sb3_ac_family.maths.arrays import take
 from sb3_ac_family.maths.importance import following
 from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.tables.ledger import Ledger
 from sb3_ac_family.tables.tails import Tail, Tails
+from sb3_ac_family.tables.transitions import Transitions
 
 StepSize = Callable[[np.ndarray], np.ndarray]
 """α as a function of n, the number of returns that an entry has seen, this one included."""
@@ -22,7 +25,8 @@ class Averages(th.nn.Module):
     the book's cumulative weight C, and the step is its W / C. M is stored as its logarithm. A table that is not
     weighted averages W·G.
 
-    Over episodes, `moments` holds Σx², Σxd and Σd², where x is an episode's share of V and d its share of G − V.
+    Over episodes, `moments` holds Σx², Σxd and Σd², where x is an episode's share of V and d its share of G − V,
+    and `cubes` holds Σx³, Σx²d, Σxd² and Σd³. `start_share` is the share that V's initial value still has.
 
     Args:
         size: The number of entries.
@@ -34,6 +38,8 @@ class Averages(th.nn.Module):
         super().__init__()
         self.weighted, self.with_errors = weighted, with_errors
         self.tails = Tails(size * with_errors)
+        self.transitions = Transitions(size)
+        """Filled only in Q, by off-policy prediction."""
         self.n_changes = 0
         shapes = {
             "value": (size,),
@@ -41,8 +47,17 @@ class Averages(th.nn.Module):
             "log_mass": (size * weighted,),
             "moments": (3, size * with_errors),
         }
+        if with_errors:
+            shapes |= {"cubes": (4, size), "start_share": (size,), "tally": (len(Ledger._fields),)}
         for name, shape in shapes.items():
             self.register_buffer(name, th.from_numpy(np.zeros(shape)))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The first release did not save these. As zeros they leave its standard errors as they were."""
+        if self.with_errors and f"{prefix}value" in state_dict:
+            for name in ("cubes", "start_share", "tally"):
+                state_dict.setdefault(prefix + name, th.zeros_like(self.get_buffer(name)))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getitem__(self, name: str) -> np.ndarray:
         """A NumPy view of a buffer."""
@@ -96,16 +111,26 @@ class Averages(th.nn.Module):
             # The visits of one episode are correlated, so each run of them counts as one sample.
             runs = np.flatnonzero(np.append(True, last[:-1] | (episodes[1:] != episodes[:-1])))
             x, d = np.add.reduceat(shares, runs), np.add.reduceat(shares * (returns - values[group]), runs)
-            xx, xd, dd = self["moments"][:, touched]
-            shift = values - old_values
-            recentred = old_shares**2 * np.array([xx, xd - shift * xx, dd - 2 * shift * xd + shift**2 * xx])
-            self["moments"][:, touched] = recentred + [np.bincount(group[runs], new) for new in (x * x, x * d, d * d)]
+            xx, dd, shift, owners = x * x, d * d, values - old_values, group[runs]
+            for name, products in ("moments", (xx, x * d, dd)), ("cubes", (xx * x, xx * d, x * dd, dd * d)):
+                old = old_shares ** (len(products) - 1) * recentred(self[name][:, touched], shift)
+                self[name][:, touched] = old + [np.bincount(owners, new) for new in products]
+            self["start_share"][touched] = old_shares * np.where(old_counts > 0, self["start_share"][touched], 1)
             self.tails.fade(touched, old_shares)
             if tail is not None:
                 r = np.add.reduceat(shares * returns, runs)
                 p = np.add.reduceat(shares * factors * tail.discounts[steps], runs)
                 self.tails.add(entries[runs], tail.states[steps[runs]], p, r, x)
         self["value"][touched], self["count"][touched] = values, old_counts + ends - firsts + 1
+        self.n_changes += 1
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(*self["tally"].tolist())
+
+    def note(self, **changes: float) -> None:
+        """Change these fields of the ledger."""
+        self["tally"][:] = self.ledger._replace(**changes)
         self.n_changes += 1
 
     def effective_sample_sizes(self) -> np.ndarray:
@@ -116,3 +141,11 @@ class Averages(th.nn.Module):
     def cumulative_weights(self) -> np.ndarray:
         """C = nM. Unweighted returns weigh 1 each."""
         return self["count"] * (np.exp(self["log_mass"]) if self.weighted else 1.0)
+
+
+def recentred(sums: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """Given the rows Σxᵏ, Σxᵏ⁻¹d, …, Σdᵏ, the same for d − shift·x in place of d."""
+    sums = sums.copy()
+    for row in range(1, len(sums)):
+        sums[row:] -= shift * sums[row - 1 : -1]
+    return sums

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-COLUMNS = ("entry", "state", "p", "pp", "pr", "px")
-"""Over episodes: Σp, Σp², Σpr and Σpx, for an episode's share x of the entry and its shares p and r of those two."""
+PRODUCTS = ("p", "pp", "pr", "px", "ppp", "ppr", "ppx", "prr", "prx", "pxx")
+"""What is summed over episodes. x is an episode's share of the entry, and p and r are its shares of P and of r."""
+ROWS = ("entry", "state", *PRODUCTS)
 
 
 class Tail(NamedTuple):
@@ -30,7 +31,7 @@ class Tails:
     def __init__(self, n_entries: int) -> None:
         self._log_fading = np.zeros(n_entries)
         self._blocks: list[tuple[np.ndarray, np.ndarray]] = []
-        """Sums as `COLUMNS`, each with the fading of its entries when it was added."""
+        """Sums as `ROWS`, each with the fading of its entries when it was added."""
         self._n_merged = self._n_added = 0
 
     def fade(self, entries: np.ndarray, factors: np.ndarray) -> None:
@@ -39,22 +40,26 @@ class Tails:
 
     def add(self, entries: np.ndarray, states: np.ndarray, p: np.ndarray, r: np.ndarray, x: np.ndarray) -> None:
         cut = p > 0
-        self._blocks.append(
-            (np.stack([entries, states, p, p * p, p * r, p * x])[:, cut], self._log_fading[entries[cut]])
-        )
-        self._n_added += int(cut.sum()) + 16  # An empty block takes memory too.
+        if not cut.any():
+            return
+        entries, states, p, r, x = entries[cut], states[cut], p[cut], r[cut], x[cut]
+        pp, pr, px = p * p, p * r, p * x
+        block = np.array([entries, states, p, pp, pr, px, pp * p, pp * r, pp * x, pr * r, pr * x, px * x])
+        self._blocks.append((block, self._log_fading[entries]))
+        self._n_added += len(entries) + 4  # A block takes some memory of its own.
         if self._n_added > max(self._n_merged, len(self._log_fading), 4096):
             self.replace(self.merged())
 
     def merged(self) -> np.ndarray:
-        """The sums as they are now, as the rows `COLUMNS`, with one column for each pair."""
+        """The sums as they are now, as `ROWS`, with one column for each pair."""
         if not self._blocks:
-            return np.zeros((len(COLUMNS), 0))
+            return np.zeros((len(ROWS), 0))
         table, then = (np.concatenate(parts, axis=-1) for parts in zip(*self._blocks, strict=True))
         entries, states = table[:2].astype(np.int64)
         fading = np.exp(self._log_fading[entries] - then)
         _, firsts, pair = np.unique(entries * len(self._log_fading) + states, return_index=True, return_inverse=True)
-        sums = [np.bincount(pair, row * fading**power) for row, power in zip(table[2:], (1, 2, 2, 2), strict=True)]
+        powers = {1: fading, 2: fading * fading, 3: fading * fading * fading}
+        sums = [np.bincount(pair, row * powers[len(name)]) for name, row in zip(PRODUCTS, table[2:], strict=True)]
         return np.vstack([table[:2, firsts], *sums])
 
     def replace(self, table: np.ndarray | None) -> None:

@@ -10,22 +10,27 @@ from sb3_ac_family.core.saving import FORMAT_VERSION
 from tests.probes import same, weights
 from tests.saved.write import CLASSES, FOLDER, describe, env_id
 
+MODELS = sorted(FOLDER.glob("*/*.zip"))
 COMPUTED = ("cumulative_weights", "q_standard_errors")
+SOLVED = ("state_values", "q_values", "q_standard_errors")
 
 
 def test_every_class_has_a_file_in_the_present_format():
     assert {path.stem for path in FOLDER.glob(f"format_{FORMAT_VERSION}/*.zip")} == CLASSES.keys()
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.zip")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_model_opens_whole_and_goes_on_learning(path):
     model = CLASSES[path.stem].load(path, env=env_id(path.stem))
-    now = describe(model)
-    for name, then in json.loads(path.with_suffix(".json").read_text()).items():
-        if name == "q_standard_errors":  # Format 1 was written by a release that gave 0 where all returns were equal.
-            then = np.where(np.equal(then, 0), np.inf, then)
+    now, record = describe(model), json.loads(path.with_suffix(".json").read_text())
+    for name, then in record.items():
+        if name == "q_standard_errors" and path.parent.name == "format_1":
+            # That release gave 0 where all returns were equal, and errors from so few episodes that they often missed.
+            then = np.where(np.equal(then, 0) | np.less(record["visit_counts"], 15), np.inf, then)
         # What is computed from the file goes through exp or sqrt, whose last bit differs between processors.
         tolerance = {"atol": 1e-5 * (name == "actions"), "rtol": 1e-12 * (name in COMPUTED)}
+        if name in SOLVED and "/policy/v.tails" in record:
+            tolerance["rtol"] = 1e-9
         np.testing.assert_allclose(now[name], then, **tolerance, err_msg=name)
     before = weights(model)
     assert not same(weights(model.learn(600, reset_num_timesteps=False)), before)

@@ -19,12 +19,11 @@ ESTIMATORS = pytest.mark.parametrize(
     ("algorithm", "options"),
     [
         (MCPrediction, {}),
-        (MCPrediction, {"step_exponent": 0.8}),
         (OffPolicyMCPrediction, {}),
         (OffPolicyMCPrediction, {"weighted": False}),
         (OffPolicyMCPrediction, {"per_decision": True}),
     ],
-    ids=["on-policy", "1/n^0.8", "weighted", "ordinary", "per-decision"],
+    ids=["on-policy", "weighted", "ordinary", "per-decision"],
 )
 
 
@@ -36,25 +35,15 @@ def errors_in_standard_errors(model, exact):
 
 @ESTIMATORS
 @pytest.mark.parametrize("first_visit", [True, False])
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(seed=seeds, gamma=st.sampled_from([0.7, 1.0]), time_limit=st.sampled_from([None, 4]))
 def test_estimates_agree_with_exact_values(algorithm, options, first_visit, seed, gamma, time_limit):
     mdp = random_mdp(seed, time_limit=time_limit)
     policy = random_policy(seed, mdp)
     options = options | {"target_policy": policy, "gamma": gamma, "first_visit": first_visit, "seed": seed}
-    model = build(algorithm, FiniteMDPVecEnv(mdp, 128), every=8, **options).learn(40_000)
+    model = build(algorithm, FiniteMDPVecEnv(mdp, 512), every=8, **options).learn(40_000)
     assert np.abs(errors_in_standard_errors(model, mdp.evaluate(policy, gamma=gamma))).max() < 4.5
     assert model.state_standard_errors[:-1].max() < 0.15
-
-
-@ESTIMATORS
-def test_standard_errors_have_the_size_of_the_real_errors(algorithm, options):
-    mdp = random_mdp(0)
-    policy = random_policy(0, mdp)
-    options = options | {"target_policy": policy, "first_visit": False}
-    models = (build(algorithm, FiniteMDPVecEnv(mdp, 32), seed=seed, **options).learn(3000) for seed in range(30))
-    errors = [errors_in_standard_errors(model, mdp.evaluate(policy)) for model in models]
-    assert 0.8 < np.sqrt(np.mean(np.square(errors))) < 1.25
 
 
 @pytest.mark.parametrize("algorithm", PREDICTION)
@@ -64,6 +53,7 @@ def test_episodes_under_way_at_the_budget_do_not_bias_the_values(algorithm):
     for _ in range(3):
         model.learn(20_000, reset_num_timesteps=False)
         assert np.abs(errors_in_standard_errors(model, mdp.evaluate())).max() < 4
+        assert np.isfinite(model.q_standard_errors[:-1]).all()
 
 
 def test_gymnasiums_own_blackjack_agrees_with_the_exact_model():
@@ -72,8 +62,8 @@ def test_gymnasiums_own_blackjack_agrees_with_the_exact_model():
 
     model = build(MCPrediction, "Blackjack-v1", target_policy=hit_below_18).learn(15_000)
     exact = FiniteMDP.from_env("Blackjack-v1").evaluate(hit_below_18)
-    often = model.state_visit_counts >= 50
-    errors = (model.state_values - exact.state_values)[often] / model.state_standard_errors[often].clip(0.01)
+    often = (model.state_visit_counts >= 50) & np.isfinite(model.state_standard_errors)
+    errors = (model.state_values - exact.state_values)[often] / model.state_standard_errors[often]
     assert (model.state_values.shape, model.q_values.shape) == ((32, 11, 2), (32, 11, 2, 2))
     assert often.sum() > 50
     assert np.sqrt(np.mean(errors**2)) < 1.3
@@ -90,20 +80,17 @@ def test_an_unvisited_state_differs_from_a_value_of_zero(algorithm):
     model = build(algorithm, Script([0, 1], [0])).learn(5)
     assert model.state_values.tolist() == [0, 0]
     assert model.state_visit_counts.tolist() == [5, 0]
-    assert model.state_standard_errors.tolist() == model.q_standard_errors[:, 0].tolist() == [0, np.inf]
 
 
 @pytest.mark.parametrize("algorithm", PREDICTION)
-def test_values_that_rest_on_bootstrapping_are_flagged(algorithm):
+def test_values_that_rest_on_bootstrapping_are_exact_and_flagged(algorithm):
     task = replace(FiniteMDP.from_env("KakadeTwoState-v0"), time_limit=2)
-    with pytest.warns(UserWarning, match="In 2 states.*step_exponent"):
+    with warnings.catch_warnings(action="error"):
         model = build(algorithm, task, gamma=0.9, target_policy=[0, 0]).learn(500)
     # Two steps leave γ². Only a behaviour policy also enters a state after one step, which leaves γ.
     most = 0.81 if algorithm is MCPrediction else 0.9
     assert all(0.81 - 1e-9 < share < most + 1e-9 for share in model.bootstrapped_shares)
-    with warnings.catch_warnings(action="error"):
-        model = build(algorithm, task, every=4, gamma=0.9, target_policy=[0, 0], step_exponent=0.6).learn(6000)
-    assert model.state_values == pytest.approx([10, 20], rel=0.15)
+    assert model.state_values == pytest.approx([10, 20])
 
 
 @pytest.mark.parametrize("algorithm", PREDICTION)

@@ -1,0 +1,79 @@
+"""How large importance weights can get, worked out from the single steps that were seen.
+
+The weights that have come cannot tell: an estimate is furthest off just when the rare large ones are missing, and then
+the others look well behaved. But a path too rare to have been sampled is made of steps that have been.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from scipy import sparse
+
+from sb3_ac_family.experience.episodes import Episodes
+
+HUGE = 1e100
+
+
+class Transitions(th.nn.Module):
+    """Counts the states that followed each pair of a state and an action. It is saved once it has seen a step."""
+
+    def __init__(self, n_pairs: int) -> None:
+        super().__init__()
+        self._end, self.longest_episode = n_pairs, 0
+        self._counts: np.ndarray = np.zeros(0)
+        self._keys = np.zeros(0, np.int64)
+        """A key is pair · (n_pairs + 1) + next state, where the state `n_pairs` stands for the end."""
+        self._pending: list[np.ndarray] = []
+        self._n_pending = 0
+
+    def add(self, pairs: np.ndarray, episodes: Episodes) -> None:
+        following = np.append(episodes.observations[1:], 0)
+        following[episodes.ends] = self._end
+        if episodes.cut_at is not None:
+            following[episodes.cut] = episodes.cut_at
+        self.longest_episode = max(self.longest_episode, int((episodes.ends - episodes.starts).max()) + 1)
+        self._pending.append(pairs.astype(np.int64) * (self._end + 1) + following)
+        self._n_pending += len(pairs) + 16  # An array takes some memory of its own.
+        if self._n_pending > max(len(self._keys), 4096):
+            self._merge()
+
+    def _merge(self) -> None:
+        if self._pending:
+            keys, counts = np.unique(np.concatenate(self._pending), return_counts=True)
+            self._keys, places = np.unique(np.append(self._keys, keys), return_inverse=True)
+            self._counts, self._pending, self._n_pending = np.bincount(places, np.append(self._counts, counts)), [], 0
+
+    def weight_moments(self, target: np.ndarray, behavior: np.ndarray, power: int, gamma: float) -> dict[str, Any]:
+        """E[Wᵖᵒʷᵉʳ] for "v" and for "q", over episodes as long as the longest so far. It is 1 where nothing was seen.
+
+        Each step goes on with the chance γᵖᵒʷᵉʳ, for estimators in which later ratios count for less.
+        """
+        self._merge()
+        pairs, following = np.divmod(self._keys, self._end + 1)
+        chances = gamma**power * self._counts / np.bincount(pairs, self._counts)[pairs]
+        seen = np.unique(pairs // target.shape[1])
+        onward = sparse.csr_array(
+            (chances, (pairs, np.minimum(following, len(target)))), (target.size, len(target) + 1)
+        )
+        π, b, seen_pairs = target[seen], behavior[seen], np.arange(target.size).reshape(target.shape)[seen].ravel()
+        factors = π * np.divide(π, b, out=np.zeros(π.shape), where=b > 0) ** (power - 1)
+        among_seen, U = onward[seen_pairs][:, seen], np.ones(len(seen))
+        for _ in range(self.longest_episode):
+            before, U = U, (factors * (1 + among_seen @ (U - 1)).reshape(π.shape)).sum(axis=1).clip(1, HUGE)
+            if (before * (1 + 1e-6) >= U).all():
+                break
+        v = np.ones(len(target))
+        v[seen] = U
+        return {"v": v, "q": 1 + onward @ np.append(v - 1, 0)}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._merge()
+        if self.longest_episode:
+            destination[f"{prefix}counts"] = th.from_numpy(np.array([self._keys, self._counts]))
+            destination[f"{prefix}longest_episode"] = th.tensor(self.longest_episode, dtype=th.float64)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        keys, counts = state_dict.get(f"{prefix}counts", th.zeros(2, 0)).cpu().numpy()
+        self._keys, self._counts, self._pending, self._n_pending = keys.astype(np.int64), counts.copy(), [], 0
+        self.longest_episode = int(state_dict.get(f"{prefix}longest_episode", 0))
