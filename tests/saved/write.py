@@ -6,6 +6,7 @@ Beside each goes a record of its settings and its behaviour, which later release
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 import sb3_ac_family
@@ -31,6 +32,12 @@ def describe(model):
     return {name: array.tolist() for name, array in arrays.items()}
 
 
+def write(model, path):
+    path.parent.mkdir(exist_ok=True)
+    model.save(path)
+    path.with_suffix(".json").write_text(json.dumps(describe(model)) + "\n")
+
+
 if __name__ == "__main__":
     for name, kind in CLASSES.items():
         path = FOLDER / f"format_{FORMAT_VERSION}" / f"{name}.zip"
@@ -40,7 +47,12 @@ if __name__ == "__main__":
         options |= {"buffer_size": 300, "learning_starts": 100} if name == "PathwisePG" else {}
         policy = "TabularPolicy" if "MC" in name else "MlpPolicy"
         model = kind(policy, env_id(name), gamma=0.9, seed=0, **options).learn(3000 if "MC" in name else 600)
-        model.save(path)
-        path.with_suffix(".json").write_text(json.dumps(describe(model)) + "\n")
+        write(model, path)
         if name == "PathwisePG":
             model.save_replay_buffer(path.with_suffix(".pkl"))
+    # Under a short time limit, the prediction classes also save the tails of their returns.
+    for name in ("MCPrediction", "OffPolicyMCPrediction"):
+        path = FOLDER / f"format_{FORMAT_VERSION}_tails" / f"{name}.zip"
+        if not path.exists():
+            env, target = gym.make(env_id(name), max_episode_steps=10), [[0.2, 0.3, 0.3, 0.2]] * 16
+            write(CLASSES[name]("TabularPolicy", env, gamma=0.9, seed=0, target_policy=target).learn(15_000), path)
