@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch as th
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,3 +30,9 @@ def test_standardize_ignores_scale(scale):
     np.testing.assert_allclose(standardize(np.array([1.0, 3.0]) * scale), [-1, 1])
     assert not standardize(np.full(7, 0.1) * scale).any()
     assert standardize(np.array([-scale])) == -1
+
+
+@pytest.mark.parametrize("values", [[1.0, 3.0, 8.0], [0.1] * 7, [-4.0]])
+def test_standardize_keeps_a_tensor_a_tensor(values):
+    assert standardize(th.tensor(values)).tolist() == pytest.approx(standardize(np.array(values)))
+    assert isinstance(standardize(th.tensor(values)), th.Tensor)

@@ -42,4 +42,4 @@ def build(algorithm, env, every=None, **options):
 def with_actions(monkeypatch, actions):
     """Make the off-policy algorithms take these actions in turn, as if they had drawn them."""
     script = iter(actions)
-    monkeypatch.setattr("sb3_ac_family.tabular.sb3_bases.draw", lambda *_: np.array([next(script)]))
+    monkeypatch.setattr("sb3_ac_family.core.tabular.draw", lambda *_: np.array([next(script)]))

@@ -137,7 +137,6 @@ def test_a_box_is_refused_with_a_wrapper_that_serves():
         (lambda: build(MCControl, Probe(), step_exponent=0), "step_exponent"),
         (lambda: build(OffPolicyMCControl, Probe(), train_freq=(1, "hour")), "train_freq.*hour"),
         (lambda: build(OffPolicyMCControl, Probe(), behavior_policy=[0, 0, 0]), "never takes the action 1"),
-        (lambda: build(OffPolicyMCControl, Probe()).save_replay_buffer("buffer"), "no replay buffer"),
         (lambda: build(MCControl, Script([0, 0], [0], 2, mask=(0, 0))).learn(1), "allows no action"),
         (lambda: build(MCControl, Script([0, 0], [0], 2, mask=(1,))).learn(1), "needs 2 entries"),
         (lambda: build(MCControl, Probe()).predict(-1), "-1 is not in the space"),
@@ -149,6 +148,11 @@ def test_a_box_is_refused_with_a_wrapper_that_serves():
 def test_refusals(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_there_is_no_replay_buffer_to_save():
+    with pytest.raises(AttributeError, match="no replay buffer"):
+        build(OffPolicyMCControl, Probe()).save_replay_buffer("buffer")
 
 
 @pytest.mark.slow

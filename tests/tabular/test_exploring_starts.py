@@ -4,13 +4,13 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from sb3_ac_family.tabular.starts import RandomStarts
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_ac_family import MCExploringStarts
 from sb3_ac_family.envs import FiniteMDPVecEnv, ensure_time_limit
+from sb3_ac_family.experience.starts import RandomStarts
 from sb3_ac_family.mdp import FiniteMDP, exact_return
 from sb3_ac_family.mdp.blackjack import HANDS
 from tests.probes import Probe, Recorder

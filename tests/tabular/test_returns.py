@@ -13,7 +13,6 @@ from tests.probes import Recorder
 from tests.tabular.tasks import CONTROL, PREDICTION, Script, build, with_actions
 
 every_algorithm = pytest.mark.parametrize("algorithm", CONTROL + PREDICTION)
-pytestmark = pytest.mark.filterwarnings("ignore:In . states most of the return")
 
 
 @every_algorithm
@@ -68,8 +67,9 @@ def test_a_long_episode_is_cut_at_max_episode_steps(algorithm):
 def test_no_return_crosses_a_reset_but_a_resumed_run_goes_on(algorithm):
     model = build(algorithm, Script(range(4), [1, 2, 4]), gamma=1).learn(100, Recorder(stop_at=5))
     model.learn(100, Recorder(stop_at=2)).learn(1, reset_num_timesteps=False)
-    assert model.q_values[:3, 0].tolist() == [7, 6, 4]
-    assert model.visit_counts[:3, 0].tolist() == [2, 2, 2]
+    assert model.q_values[:3, 0] == pytest.approx([7, 6, 4], rel=1e-14)
+    # At a stop, prediction completes the episode under way with the value of its last state, and so drops none.
+    assert model.visit_counts[:3, 0].tolist() == ([3, 3, 2] if algorithm in PREDICTION else [2, 2, 2])
 
 
 @pytest.mark.parametrize(("algorithm", "count"), [(MCControl, 0), (MCPrediction, 3)])
@@ -163,8 +163,8 @@ def test_ratios_over_a_thousand_steps_stay_finite(options):
 
 def test_an_endless_episode_returns_at_the_budget_in_bounded_memory():
     model = build(MCPrediction, "CliffWalking-v1", target_policy=np.full(48, 3), max_episode_steps=300)
-    sizes = Recorder(lambda callback: callback.n_calls % 50 or len(pickle.dumps(model.episode_buffer)))
-    with pytest.warns(UserWarning, match="No episode finished in 4000 steps"):
+    sizes = Recorder(lambda callback: callback.n_calls % 50 or len(pickle.dumps((model.trajectory, model._assembler))))
+    with pytest.warns(UserWarning, match="No episode finished in 4,000 steps"):
         model.learn(4000, sizes)
     assert model.num_timesteps == 4000
     assert max(sizes.seen[2000:]) < 1.2 * max(sizes.seen[:1000])

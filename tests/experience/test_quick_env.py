@@ -1,8 +1,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from sb3_ac_family.core.quick_env import QuickVecEnv
 from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_ac_family.experience.quick_env import QuickVecEnv
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Blackjack-v1", "Taxi-v4"])

@@ -5,15 +5,17 @@ import copy
 import numpy as np
 import pytest
 import torch as th
-from sb3_ac_family.core.networks import TorchNetwork
-from sb3_ac_family.pathwise.policies import Critic, MlpPolicy
 from stable_baselines3 import DDPG
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from tests.pathwise.helpers import STATES, Counter, probe, randomize, small, vector
+from sb3_ac_family.experience.replay import Batch
+from sb3_ac_family.maths.arrays import take
+from sb3_ac_family.policies.pathwise import Critic, MlpPolicy
+from tests.algorithms.pathwise import STATES, Counter, probe, small
+from tests.networks import both_paths, on_path, randomize, vector
 from tests.probes import Recorder, leaves, same
 
 BEST, CURVATURE = np.array([0.4, -0.7]), np.array([1.0, 3.0])
@@ -32,11 +34,19 @@ class QuadraticPolicy(MlpPolicy):
         return Quadratic(**self._update_features_extractor(self.critic_kwargs, features_extractor))
 
 
+def update_only(part, model, batch):
+    """Update the "actor" or the "critic", with the other's rate at 0. Returns the statistics."""
+    for name in ("actor", "critic"):
+        getattr(model, name).optimizer.param_groups[0]["lr"] = float(name == part)
+    networks = model.policy.networks()
+    return model.update(networks, Batch(*networks.actor.own(tuple(batch))))
+
+
 def actor_step(model, states):
-    """The change in each of the actor's parameters, which under SGD at a rate of 1 is the gradient."""
-    before = copy.deepcopy(model.actor.state_dict())
-    model._improve_actor(model._current_networks(), states)
-    return {name: (value - before[name]).numpy() for name, value in model.actor.state_dict().items()}
+    """The change in each of the actor's parameters, which under SGD is the gradient, and the statistics."""
+    before, column = copy.deepcopy(model.actor.state_dict()), np.zeros((len(states), 1), np.float32)
+    stats = update_only("actor", model, Batch(states, column.repeat(2, axis=1), column, column, states))
+    return {name: (value - before[name]).numpy() for name, value in model.actor.state_dict().items()}, stats
 
 
 def linear_actor(**settings):
@@ -51,20 +61,20 @@ def test_the_actors_gradient_on_a_quadratic_q_is_the_closed_form(stochastic):
     states = np.random.default_rng(0).uniform(-1, 1, (50, 3)).astype(np.float32)
     offsets = 0
     if stochastic:
-        offsets = model.actor.log_std.detach().exp().numpy() * copy.deepcopy(model.rng).standard_normal((50, 2), "f")
+        _, noise = copy.deepcopy(model.rng).standard_normal((2, 50, 2), "f")  # The critic's target draws first.
+        offsets = model.actor.log_std.detach().exp().numpy() * noise
     actions = np.tanh(states @ weight.T + bias + offsets)
     slopes = -CURVATURE * (actions - BEST * states[:, :1])
     inner = slopes * (1 - actions**2)
 
-    step = actor_step(model, states)
+    step, stats = actor_step(model, states)
     np.testing.assert_allclose(step["mu.0.weight"], inner.T @ states / 50, atol=1e-5)
     np.testing.assert_allclose(step["mu.0.bias"], inner.mean(0), atol=1e-5)
     if stochastic:
         np.testing.assert_allclose(step["log_std"], (inner * offsets).mean(0), atol=1e-5)
-    logged = model.logger.name_to_value
-    assert logged["train/dq_da"] == pytest.approx(np.sqrt(np.mean(slopes**2)), rel=1e-4)
-    assert logged["train/q_mean"] == pytest.approx(-0.5 * (slopes**2 / CURVATURE).sum(1).mean(), rel=1e-4)
-    assert logged["train/saturated_share"] == np.mean(np.abs(actions) > 0.99)
+    assert stats["dq_da"] == pytest.approx(np.sqrt(np.mean(slopes**2)), rel=1e-4)
+    assert stats["q_mean"] == pytest.approx(-0.5 * (slopes**2 / CURVATURE).sum(1).mean(), rel=1e-4)
+    assert stats["saturated_share"] == np.mean(np.abs(actions) > 0.99)
 
 
 def test_the_stochastic_actor_climbs_the_expectation_of_q():
@@ -76,7 +86,7 @@ def test_the_stochastic_actor_climbs_the_expectation_of_q():
         actions = np.tanh(mean + np.exp(log_std) * nodes[:, None])
         return shares @ (-0.5 * CURVATURE * (actions - BEST) ** 2) / shares.sum()
 
-    step, h = actor_step(model, np.tile(np.float32([1, 0, 0]), (100_000, 1))), 1e-5
+    (step, _), h = actor_step(model, np.tile(np.float32([1, 0, 0]), (100_000, 1))), 1e-5
     at_mean = (expected_q(mean + h, log_std) - expected_q(mean - h, log_std)) / (2 * h)
     at_log_std = (expected_q(mean, log_std + h) - expected_q(mean, log_std - h)) / (2 * h)
     np.testing.assert_allclose(step["mu.0.bias"], at_mean, atol=0.01)
@@ -86,10 +96,10 @@ def test_the_stochastic_actor_climbs_the_expectation_of_q():
 def test_the_penalty_pulls_a_saturated_action_back_in_proportion_to_the_slope():
     model, *_ = linear_actor(saturation_penalty=0.2)
     model.actor.mu[0].bias.detach().copy_(th.tensor([20.0, -12.5]))
-    step = actor_step(model, np.zeros((4, 3), np.float32))
+    step, stats = actor_step(model, np.zeros((4, 3), np.float32))
     steepness = np.sqrt(np.mean(CURVATURE**2))
     np.testing.assert_allclose(step["mu.0.bias"], 0.2 * steepness * np.array([-17.5, 10]), rtol=1e-5)
-    assert model.logger.name_to_value["train/saturated_share"] == 1
+    assert stats["saturated_share"] == 1
 
 
 @pytest.mark.parametrize(("ending", "last_target"), [("truncated", 10), ("terminated", 1), ("both", 1)])
@@ -99,10 +109,13 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(ending, last_target,
     if through_sb3:
         model.replay_buffer.sample = model.replay_buffer.sample
     model.critic_target.qf0[-1].bias.detach().fill_(10)
-    batch = model._sample(100)
+    batch = model.sample(100)
     np.testing.assert_array_equal(batch.next_observations, batch.observations + np.array([0, 0, 1]))
     expected = np.where(batch.observations[:, 2] == 1, last_target, 10)
-    np.testing.assert_allclose(model._targets(model._current_networks(), batch)[:, 0], expected, rtol=1e-6)
+    for row in range(10):  # Q is 0, so the loss on one transition is the square of its target.
+        stats = update_only("actor", model, take(tuple(batch), [row]))
+        assert stats["critic_loss"] == pytest.approx(expected[row] ** 2, rel=1e-6)
+    assert update_only("actor", model, batch)["critic_loss"] == pytest.approx(np.mean(expected**2), rel=1e-6)
     assert set(model.replay_buffer.rewards[:20, 0]) == {1}
 
 
@@ -112,21 +125,21 @@ def test_several_critics_count_by_their_minimum_and_losses_in_their_unit(unit):
     randomize(model.policy)
     for critic in (model.critic, model.critic_target):
         critic.unit.fill_(unit)
-    batch, reference = model._sample(64), copy.deepcopy(model.policy)
+    batch, reference = model.sample(64), copy.deepcopy(model.policy)
     states, actions, rewards, discounts, next_states = map(th.as_tensor, batch)
     next_values = th.cat(reference.critic_target(next_states, reference.actor_target(next_states)), dim=1)
     values = th.cat(reference.critic(states, reference.actor(states)), dim=1)
     assert len(next_values.argmin(1).unique()) > 1 < len(values.argmin(1).unique())
 
     (values.min(1).values.mean() / unit).backward()
-    step = actor_step(model, batch.observations)
+    step, _ = actor_step(model, batch.observations)
     for name, parameter in reference.actor.named_parameters():
         np.testing.assert_allclose(step[name], parameter.grad, atol=1e-5)
 
     reference.zero_grad()
     targets = (rewards + discounts * next_values.min(1, keepdim=True).values).detach()
     sum((((q - targets) / unit) ** 2).mean() for q in reference.critic(states, actions)).backward()
-    model._fit_critic(model._current_networks(), batch)
+    update_only("critic", model, batch)
     for moved, start in zip(model.critic.parameters(), reference.critic.parameters(), strict=True):
         np.testing.assert_allclose((start - moved).detach(), start.grad, atol=1e-4)
 
@@ -145,13 +158,16 @@ def test_the_actors_step_leaves_the_critic_untouched(shared):
     extractor = {} if shared is None else {"features_extractor_class": Learned, "share_features_extractor": shared}
     model = small(policy_kwargs=extractor).learn(40)
 
-    def critic():
-        return dict(leaves([model.critic.state_dict(), model.critic.optimizer.state_dict()]))
+    def critic(*_):
+        seen.append(dict(leaves([model.critic.state_dict(), model.critic.optimizer.state_dict()])))
 
-    before, actor = critic(), vector(model.actor)
-    model._improve_actor(model._current_networks(), model._sample(16).observations)
-    assert same(critic(), before)
-    assert not same(vector(model.actor), actor)
+    seen, actor = [], vector(model.actor.mu)
+    model.critic.optimizer.register_step_post_hook(critic)
+    model.update(model.policy.networks(), model.sample(16))
+    critic()
+    after_its_own_step, after_the_actors = seen
+    assert same(after_the_actors, after_its_own_step)
+    assert not same(vector(model.actor.mu), actor)
 
 
 @pytest.mark.parametrize("n_envs", [1, 3])
@@ -189,17 +205,17 @@ def test_polyak_averaging_moves_the_targets_every_step_unless_told_otherwise():
     assert small(tau=0.25, target_update_interval=7).target_update_interval == 7
 
 
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.ELU], ids=["NumPy", "torch"])
+@both_paths
 @pytest.mark.parametrize("n_steps", [1, 3])
-def test_at_ddpgs_settings_an_update_equals_sb3s(activation, n_steps):
+def test_at_ddpgs_settings_an_update_equals_sb3s(path, n_steps):
     shared = {"tau": 0.005, "gamma": 0.9, "n_steps": n_steps, "gradient_steps": 0, "buffer_size": 100}
-    networks = {"net_arch": [16, 16], "activation_fn": activation}
+    networks = {"net_arch": [16, 16], "activation_fn": nn.ELU}
     ddpg = DDPG("MlpPolicy", probe(), **shared, policy_kwargs=dict(networks), seed=0, device="cpu").learn(60)
     ddpg.set_logger(Logger(None, []))
     randomize(ddpg.policy)
     model = small(**shared, saturation_penalty=0, policy_kwargs=networks | {"layer_norm": False, "standardize": False})
     assert not model.policy.load_state_dict(ddpg.policy.state_dict(), strict=False).unexpected_keys
-    assert isinstance(model._current_networks().critic, TorchNetwork) == (activation is nn.ELU)
+    on_path(path, model).learn(1)  # It refuses to train on an empty buffer.
 
     for _ in range(3):  # Adam's first step shows only the gradient's sign.
         batch = type(ddpg.replay_buffer).sample(ddpg.replay_buffer, 32)
@@ -253,12 +269,3 @@ def test_the_policy_saves_alone_and_only_a_stochastic_one_samples(stochastic, tm
 def test_divergence_is_a_value_error():
     with pytest.raises(ValueError, match="diverged"):
         small(learning_rate=1e30, policy_kwargs=SGD).learn(100)
-
-
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-def test_cuda_makes_the_same_update():
-    options = {"n_critics": 2, "optimizer_class": th.optim.SGD}
-    models = [small(device=device, target_update_interval=5, policy_kwargs=options) for device in ("cpu", "cuda")]
-    for model in models:
-        model.learn(40)
-    np.testing.assert_allclose(*(model.policy.parameters_to_vector() for model in models), atol=1e-4)

@@ -1,14 +1,17 @@
+import pickle
+
 import numpy as np
 import pytest
-from sb3_ac_family.policy_gradient import episodes
 from scipy.special import softmax
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from examples import reinforce_pixels
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
+from sb3_ac_family.algorithms import reinforce
 from sb3_ac_family.envs import FiniteMDPVecEnv
-from tests.policy_gradient.recording import FROZEN_TABLE, ascents
+from tests.algorithms.recording import FROZEN_TABLE, ascents
+from tests.networks import plain
 from tests.probes import Clock, Probe, Recorder, same, set_table, weights
 
 
@@ -18,7 +21,9 @@ def weights_by_step(model):
 
 
 def frozen(env, **options):
-    model = REINFORCE("MlpPolicy", env, gamma=0.5, seed=0, policy_kwargs=FROZEN_TABLE, **options)
+    model = REINFORCE(
+        "MlpPolicy", env, gamma=0.5, normalize_advantage=False, seed=0, policy_kwargs=FROZEN_TABLE, **options
+    )
     set_table(model.policy.action_net, np.zeros((env.length + 1, 2)))
     return model
 
@@ -60,15 +65,16 @@ def test_an_episode_survives_a_stop_but_not_a_reset():
 
 
 def test_an_episode_that_never_ends(monkeypatch):
-    model = REINFORCE("MlpPolicy", Probe(length=1100), seed=0)
+    monkeypatch.setattr(reinforce, "MAX_EPISODE_STEPS", 1010)
+    model = REINFORCE("MlpPolicy", Probe(length=1100), n_steps=512, seed=0)
     before = weights(model)
     with pytest.warns(UserWarning, match="No episode finished in 1,000 steps"):
         model.learn(1000)
     assert model.num_timesteps == 1000
-    monkeypatch.setattr(episodes, "MAX_EPISODE_STEPS", 1010)
-    with pytest.warns(UserWarning, match="passed 1,010 steps|No episode"):
+    size = len(pickle.dumps(model._assembler))
+    with pytest.warns(UserWarning, match="No episode"), pytest.warns(UserWarning, match="passed 1,010 steps"):
         model.learn(50, reset_num_timesteps=False)
-    assert model._carry._pieces == [[]]
+    assert len(pickle.dumps(model._assembler)) < size / 10, "the steps are still held"
     assert same(weights(model.learn(100, reset_num_timesteps=False)), before), "it learned from part of an episode"
 
 
@@ -83,11 +89,11 @@ def test_combinations_without_meaning(options):
 def test_finds_the_best_random_policy_in_the_short_corridor():
     env = FiniteMDPVecEnv("ShortCorridor-v0", 64)
     model = REINFORCE(
-        "MlpPolicy", env, n_steps=64, gamma=1, learning_rate="lin_0.05", seed=0, policy_kwargs={"net_arch": []}
+        "MlpPolicy", env, n_steps=64, gamma=1, learning_rate="lin_0.05", seed=0, policy_kwargs=plain(net_arch=[])
     )
     set_table(model.policy.action_net, [[1.0, -1.0]])
     model.learn(600_000)
-    assert softmax(model.policy.actor()(np.zeros(1, int))[0])[1] == pytest.approx(2 - np.sqrt(2), abs=0.03)
+    assert softmax(model.policy.networks().actor(np.zeros(1, int))[0])[1] == pytest.approx(2 - np.sqrt(2), abs=0.03)
 
 
 def test_learns_from_pixels():
@@ -98,10 +104,10 @@ def test_learns_from_pixels():
 def test_the_entropy_bonus_alone_evens_out_the_policy(algorithm):
     options = {} if algorithm is TDLambdaActorCritic else {"n_steps": 8}
     model = algorithm(
-        "MlpPolicy", Probe(reward=lambda *_: 0.0), ent_coef=0.1, seed=0, policy_kwargs={"net_arch": []}, **options
+        "MlpPolicy", Probe(reward=lambda *_: 0.0), ent_coef=0.1, seed=0, policy_kwargs=plain(net_arch=[]), **options
     )
     set_table(model.policy.action_net, [[2, 0]] * 3)
-    gaps = -np.diff(model.learn(64).policy.actor()(np.arange(3)))
+    gaps = -np.diff(model.learn(64).policy.networks().actor(np.arange(3)))
     assert ((gaps > 0) & (gaps < 1.999)).all()
 
 

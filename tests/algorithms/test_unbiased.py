@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from sb3_ac_family import A3C, REINFORCE, QActorCritic, TDLambdaActorCritic
-from sb3_ac_family.envs import FiniteMDPEnv, FiniteMDPVecEnv
-from tests.policy_gradient.recording import FROZEN_TABLE, ascents, small_mdp
+from sb3_ac_family import REINFORCE, QActorCritic, TDLambdaActorCritic
+from sb3_ac_family.envs import FiniteMDPVecEnv
+from tests.algorithms.recording import FROZEN_TABLE, ascents, small_mdp
 from tests.probes import set_table
 
 MDP = small_mdp()
@@ -16,19 +16,19 @@ LOGITS = np.array([[0.5, -0.5], [0.0, 0.7], [-0.3, 0.1], [0, 0]])
 POLICY = softmax(LOGITS, axis=1)
 EPISODE_LENGTH = MDP.solver.visits(POLICY, 1.0)[:3].sum()
 RAW_Q = {"normalize_advantage": False, "n_critic_updates": 1, "gamma": 1}
+RAW_RETURNS = {"normalize_advantage": False, "gamma": 0.7}
 WEIGHTS = {
-    "total return": (REINFORCE, {"return_to_go": False, "baseline": False, "gamma": 0.7}),
-    "return to go": (REINFORCE, {"baseline": False, "discount_weights": True, "gamma": 0.7}),
-    "less the mean": (REINFORCE, {"learned_baseline": False, "discount_weights": True, "gamma": 0.7}),
-    "less V": (REINFORCE, {"discount_weights": True, "gamma": 0.7}),
-    "less V, undiscounted": (REINFORCE, {"gamma": 1}),
+    "total return": (REINFORCE, {"return_to_go": False, "baseline": False, **RAW_RETURNS}),
+    "return to go": (REINFORCE, {"baseline": False, "discount_weights": True, **RAW_RETURNS}),
+    "less the mean": (REINFORCE, {"learned_baseline": False, "discount_weights": True, **RAW_RETURNS}),
+    "less V": (REINFORCE, {"discount_weights": True, **RAW_RETURNS}),
+    "less V, undiscounted": (REINFORCE, RAW_RETURNS | {"gamma": 1}),
     "Q": (QActorCritic, {"baseline": False, "dueling": False, **RAW_Q}),
     "Q less V": (QActorCritic, {"dueling": False, **RAW_Q}),
     "dueling Q": (QActorCritic, {"baseline": False, **RAW_Q}),
     "dueling Q less V": (QActorCritic, RAW_Q),
     "TD error": (TDLambdaActorCritic, {"gae_lambda": 0, "discount_weights": True, "gamma": 0.7}),
     "traces": (TDLambdaActorCritic, {"gae_lambda": 0.8, "discount_weights": True, "gamma": 0.7}),
-    "n-step": (A3C, {"gamma": 1, "max_grad_norm": None}),
 }
 
 
@@ -37,9 +37,7 @@ def sampled_gradients(name):
     """Per episode, from 40 stretches of experience, and the exact gradient."""
     algorithm, options = WEIGHTS[name]
     steps = 20_000
-    if algorithm is A3C:
-        env, options = FiniteMDPEnv(MDP), {"n_steps": 50, **options}
-    elif algorithm is TDLambdaActorCritic:
+    if algorithm is TDLambdaActorCritic:
         env = FiniteMDPVecEnv(MDP, 4)
     else:
         env, options, steps = FiniteMDPVecEnv(MDP, 50), {"n_steps": 10, **options}, 100_000
@@ -49,13 +47,7 @@ def sampled_gradients(name):
     set_table(model.policy.value_net, exact.v)
     if algorithm is QActorCritic:
         set_table(model.policy.q_net[-1], exact.q)
-    if algorithm is A3C:  # A worker's loop in this process, where the optimiser's record can be read.
-        _, callback = model._setup_learn(steps)
-        while model.num_timesteps < steps:
-            model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
-            model.train()
-    else:
-        model.learn(steps)
+    model.learn(steps)
     stretches = ascents(model, model.policy.action_net).reshape(40, -1, 4, 2).mean(1)
     return stretches * EPISODE_LENGTH, MDP.policy_gradient(LOGITS, gamma=options["gamma"])
 

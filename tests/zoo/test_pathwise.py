@@ -53,3 +53,9 @@ def test_every_entry_holds_settings_that_the_constructor_takes():
     for entry in entries.values():
         settings = {name: value for name, value in entry.items() if name not in ("n_timesteps", "n_envs", "noise_type")}
         assert PathwisePG(env="Pendulum-v1", **settings).learn(10).num_timesteps == 10
+
+
+def test_stacked_frames_with_normalisation(run, tmp_path):
+    run(train, *QUICK, "frame_stack:2", "normalize:True", "train_freq:1")
+    model = PathwisePG.load(tmp_path / "pathwise_pg" / "Pendulum-v1_1" / "Pendulum-v1.zip")
+    assert (model.observation_space.shape, model._n_updates) == ((6,), 20)

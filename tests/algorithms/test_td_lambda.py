@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch as th
@@ -6,7 +8,8 @@ from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family import TDLambdaActorCritic
-from tests.policy_gradient.recording import FROZEN_TABLE, ascents
+from tests.algorithms.recording import FROZEN_TABLE, ascents
+from tests.networks import both_paths, on_path, plain, randomize, vector
 from tests.probes import Clock, Recorder, set_table
 
 GAMMA, VALUES = 0.9, np.array([1.0, -2.0, 0.5, 3.0, 10.0])
@@ -14,7 +17,7 @@ GAMMA, VALUES = 0.9, np.array([1.0, -2.0, 0.5, 3.0, 10.0])
 
 def frozen(env, gae_lambda):
     model = TDLambdaActorCritic(
-        "MlpPolicy", env, gamma=GAMMA, gae_lambda=gae_lambda, seed=0, policy_kwargs=FROZEN_TABLE
+        "MlpPolicy", env, gamma=GAMMA, gae_lambda=gae_lambda, max_grad_norm=None, seed=0, policy_kwargs=FROZEN_TABLE
     )
     set_table(model.policy.value_net, VALUES)
     set_table(model.policy.action_net, np.zeros((5, 2)))
@@ -54,9 +57,11 @@ def test_a_trace_survives_a_stop_but_not_a_reset():
 
 
 def test_each_network_steps_at_its_own_rate():
-    textbook = {"net_arch": [], "optimizer_class": th.optim.SGD}
+    textbook = plain(net_arch=[], optimizer_class=th.optim.SGD)
     env = Clock(length=1)
-    model = TDLambdaActorCritic("MlpPolicy", env, learning_rate=0.2, critic_learning_rate=0.3, policy_kwargs=textbook)
+    model = TDLambdaActorCritic(
+        "MlpPolicy", env, learning_rate=0.2, critic_learning_rate=0.3, max_grad_norm=None, policy_kwargs=textbook
+    )
     set_table(model.policy.action_net, np.zeros((2, 2)))
     model.learn(1)
     assert model.policy.value_net.bias.item() == pytest.approx(0.3)
@@ -69,7 +74,7 @@ def test_a_linear_critic_reaches_the_td_fixed_point(gae_lambda):
     env = TransformObservation(Clock(), feature.__getitem__, spaces.Box(-1, 1))
     model = TDLambdaActorCritic(
         "MlpPolicy", env, gamma=GAMMA, gae_lambda=gae_lambda, critic_learning_rate="lin_0.02", seed=0,
-        policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
+        policy_kwargs=plain(net_arch=[], optimizer_class=th.optim.SGD),
     ).learn(3000)  # fmt: skip
 
     features, identity, moves = np.column_stack([feature[:4], np.ones(4)]), np.eye(4), np.eye(4, k=1)
@@ -80,8 +85,52 @@ def test_a_linear_critic_reaches_the_td_fixed_point(gae_lambda):
 
 
 def test_divergence_is_a_value_error():
-    textbook = {"net_arch": [], "optimizer_class": th.optim.SGD}
-    model = TDLambdaActorCritic("MlpPolicy", Clock(), critic_learning_rate=50, seed=0, policy_kwargs=textbook)
+    textbook = plain(net_arch=[], optimizer_class=th.optim.SGD)
+    model = TDLambdaActorCritic(
+        "MlpPolicy", Clock(), critic_learning_rate=50, max_grad_norm=None, seed=0, policy_kwargs=textbook
+    )
     with pytest.raises(ValueError, match="diverged"):
         model.learn(1000)
     assert all(parameter.isfinite().all() for parameter in model.policy.parameters())
+
+
+def by_the_book(policy, clocks, n_steps, gae_lambda, rates, ent_coef):
+    """Each env's traces in a loop, by autograd. The envs' updates at one step are averaged."""
+    parameters = list(policy.parameters())
+
+    def gradient(value):
+        parts = th.autograd.grad(value.sum(), parameters, retain_graph=True, materialize_grads=True)
+        return th.nn.utils.parameters_to_vector(parts)
+
+    traces = {}
+    for step in range(n_steps):
+        change = 0
+        for clock in clocks:
+            t, action = step % clock.length, th.tensor(clock.actions[step][None]).float()
+            value, log_prob, entropy = policy.evaluate_actions(th.tensor([t]), action)
+            goes_on = t + 1 < clock.length or clock.ending == "truncated"
+            error = 1 + goes_on * GAMMA * policy.predict_values(th.tensor([t + 1])).item() - value.item()
+            critic, actor = traces[clock] if t else (0, 0)
+            critic = GAMMA * gae_lambda * critic + gradient(value)
+            actor = GAMMA * gae_lambda * actor + GAMMA**t * gradient(log_prob)
+            traces[clock] = critic, actor
+            change += rates[0] * error * critic + rates[1] * (error * actor + ent_coef * gradient(entropy))
+        th.nn.utils.vector_to_parameters(th.tensor(vector(policy)) + change / len(clocks), parameters)
+    return vector(policy)
+
+
+@both_paths
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), spaces.MultiBinary(2)], ids=str)
+def test_all_envs_in_one_pass_equal_a_loop_over_them(actions, path):
+    clocks = [Clock(actions, *episode) for episode in [(4, "terminated"), (3, "truncated"), (2, "both")]]
+    for clock in clocks:
+        clock.observation_space = spaces.Discrete(5)
+    model = TDLambdaActorCritic(
+        "MlpPolicy", DummyVecEnv([lambda clock=clock: clock for clock in clocks]), gamma=GAMMA, gae_lambda=0.7,
+        critic_learning_rate=0.05, learning_rate=0.1, ent_coef=0.3, discount_weights=True, max_grad_norm=None, seed=0,
+        policy_kwargs=plain(net_arch=[4], optimizer_class=th.optim.SGD),
+    )  # fmt: skip
+    randomize(model.policy)
+    start = copy.deepcopy(model.policy)
+    on_path(path, model).learn(3 * 9)
+    np.testing.assert_allclose(vector(model.policy), by_the_book(start, clocks, 9, 0.7, (0.05, 0.1), 0.3), atol=1e-5)

@@ -1,31 +1,22 @@
 """The NumPy path is the default, agrees with torch, and steps aside for anything it does not know exactly."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
-from sb3_ac_family.core.networks import NumpyNetwork, TorchNetwork
-from sb3_ac_family.core.policies import MlpPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_ac_family import NPG, FourierBasis, TileCoding
+from sb3_ac_family import A3C, NPG, REINFORCE, FourierBasis, PathwisePG, QActorCritic, TDLambdaActorCritic, TileCoding
+from sb3_ac_family.maths.arrays import to_numpy
+from sb3_ac_family.nets.backend import HOOKS
+from sb3_ac_family.policies.actor_critic import MlpPolicy
+from tests.networks import VECTOR, on_path, plain, random_policy
 from tests.probes import Probe, same, weights
-
-VECTOR = spaces.Box(-1, 1, (3,))
-
-
-def random_policy(observation_space=VECTOR, action_space=None, **options):
-    th.manual_seed(0)
-    policy = MlpPolicy(
-        observation_space, action_space or spaces.Discrete(3), lambda _: 1e-3, **{"net_arch": [5, 4], **options}
-    )
-    for parameter in policy.parameters():
-        nn.init.normal_(parameter, std=0.5)
-    return policy
 
 
 @pytest.mark.parametrize(
@@ -43,29 +34,29 @@ def test_numpy_agrees_with_torch(observation_space, action_space, options):
     policy, rng = random_policy(observation_space, action_space, **options), np.random.default_rng(0)
     batch = batch_space(observation_space, 6)
     batch.seed(0)
-    observations = policy.observation_codec.encode(batch.sample())
-    fast = policy.actor(), policy.critic()
-    policy.register_forward_hook(lambda *_: None)
-    plain = policy.actor(), policy.critic()
-    assert [type(network) for network in fast + plain] == [NumpyNetwork] * 2 + [TorchNetwork] * 2
-    np.testing.assert_allclose(fast[1](observations), plain[1](observations), atol=1e-5)
+    observations = policy.encode(batch.sample())
+    fast, slow = (on_path(path, policy).networks() for path in ("NumPy", "torch"))
+    np.testing.assert_allclose(fast.critic(observations), slow.critic(observations), atol=1e-5)
     # Logits are fixed only up to a constant, so actors are compared by what the algorithms compute from them.
     distribution = policy.distribution
-    np.testing.assert_allclose(distribution.kl(fast[0](observations), plain[0](observations)), 0, atol=1e-5)
-    actions = distribution.sample(fast[0](observations), distribution.noise(rng, (6,)))
+    np.testing.assert_allclose(
+        distribution.kl(fast.actor(observations), to_numpy(slow.actor(observations))), 0, atol=1e-5
+    )
+    actions = distribution.sample(fast.actor(observations), distribution.noise(rng, (6,)))
     direction = {p: rng.normal(size=p.shape) for p in policy.parameters()}
 
-    def products(actor, critic):
+    def products(networks):
+        actor, critic = networks.actor, networks.critic
         pi, v = actor.linearize(observations), critic.linearize(observations)
-        along = np.concatenate([direction[p] for p in actor.parameters], axis=None)
+        along = actor.own(np.concatenate([direction[p] for p in actor.parameters], axis=None))
         vectors = [
-            (actor, pi.gradient(distribution.score(pi.outputs, actions))),
+            (actor, pi.gradient(distribution.score(pi.outputs, actor.own(actions)))),
             (actor, pi.gradient(distribution.fisher(pi.outputs)(pi.tangent(along)))),
             (critic, v.gradient(v.outputs)),
         ]
         return [dict(zip(network.parameters, network.split(vector), strict=True)) for network, vector in vectors]
 
-    for ours, theirs in zip(products(*fast), products(*plain), strict=True):
+    for ours, theirs in zip(products(fast), products(slow), strict=True):
         assert ours.keys() == theirs.keys()
         for parameter in ours:
             np.testing.assert_allclose(ours[parameter], theirs[parameter], atol=2e-4, rtol=1e-3)
@@ -81,7 +72,7 @@ class DoubledLinear(nn.Linear):
     [
         lambda policy: policy.action_net.register_forward_hook(lambda _, __, output: 2 * output),
         lambda policy: setattr(policy, "action_net", DoubledLinear(4, 3)),
-        lambda policy: policy.mlp_extractor.policy_net.append(nn.ELU()),
+        lambda policy: policy.mlp_extractor.policy_net.append(nn.Mish()),
         lambda policy: policy.action_net.bias.requires_grad_(False),
         lambda policy: nn.utils.parametrizations.weight_norm(policy.action_net),
     ],
@@ -89,8 +80,9 @@ class DoubledLinear(nn.Linear):
 )
 def test_anything_unknown_runs_in_torch(change):
     policy = random_policy()
+    assert policy.networks().in_numpy
     change(policy)
-    assert isinstance(policy.actor(), TorchNetwork)
+    assert not policy.networks().in_numpy
 
 
 class AlwaysFirst(ActorCriticPolicy):
@@ -122,8 +114,48 @@ def test_a_policy_saves_on_its_own(tmp_path):
 
 
 def test_both_paths_train_alike():
-    fast, plain = (NPG("MlpPolicy", "Pendulum-v1", n_steps=128, cg_max_steps=3, seed=0) for _ in range(2))
-    plain.policy.register_forward_hook(lambda *_: None)
-    expected = weights(plain.learn(256))
+    options = {"n_steps": 128, "cg_max_steps": 3, "seed": 0, "policy_kwargs": plain()}
+    fast, slow = (on_path(path, NPG("MlpPolicy", "Pendulum-v1", **options)) for path in ("NumPy", "torch"))
+    expected = weights(slow.learn(256))
     for name, values in weights(fast.learn(256)).items():
         np.testing.assert_allclose(values, expected[name], atol=2e-3)
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_without_torchs_private_lists_of_hooks_torch_computes(name, monkeypatch):
+    # A module that is never called, so that torch itself does not miss the name.
+    policy = random_policy()
+    policy.spare = nn.Identity()
+    assert policy.networks().in_numpy
+    delattr(policy.spare, name)
+    policy.forget_networks()
+    assert not policy.networks().in_numpy
+
+    others = {key: value for key, value in vars(nn.modules.module).items() if key != f"_global{name}"}
+    monkeypatch.setattr(nn.modules, "module", SimpleNamespace(**others))
+    assert not random_policy().networks().in_numpy
+
+
+@pytest.mark.parametrize("algorithm", [NPG, A3C, QActorCritic, REINFORCE, TDLambdaActorCritic, PathwisePG])
+def test_on_the_torch_path_no_gradient_passes_through_numpy(algorithm, monkeypatch):
+    options = {PathwisePG: {"learning_starts": 8}, TDLambdaActorCritic: {}}.get(algorithm, {"n_steps": 8})
+    options |= {"processes": False} if algorithm is A3C else {}
+    model = on_path("torch", algorithm("MlpPolicy", Probe(VECTOR, VECTOR), seed=0, **options))
+    update, updates = model.update, []
+
+    def refuse(*_, **__):
+        pytest.fail("a tensor became an array")
+
+    def update_without_numpy(*arguments):
+        with monkeypatch.context() as patch:
+            # REINFORCE's baseline is made in NumPy, like its returns, from V alone.
+            if algorithm is REINFORCE:
+                patch.setattr(model, "learned_baseline", False)
+            for name in ("numpy", "__array__", "tolist"):
+                patch.setattr(th.Tensor, name, refuse)
+            updates.append(update(*arguments))
+        return updates[-1]
+
+    model.update = update_without_numpy
+    model.learn(16)
+    assert updates

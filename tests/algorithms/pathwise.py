@@ -1,8 +1,11 @@
+"""Small models and tasks for the tests of PathwisePG."""
+
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
-import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family import PathwisePG
 from tests.probes import Probe
@@ -15,22 +18,10 @@ def probe(**options):
 
 
 def small(env=None, policy="MlpPolicy", **settings):
-    defaults = {"seed": 0, "learning_starts": 16, "batch_size": 16, "buffer_size": 500}
+    defaults = {"seed": 0, "learning_starts": 16, "batch_size": 16, "buffer_size": 500, "learning_rate": 1e-3}
+    defaults |= {"train_freq": 1, "gradient_steps": -1}
     settings["policy_kwargs"] = {"net_arch": [16, 16]} | settings.get("policy_kwargs", {})
-    model = PathwisePG(policy, probe() if env is None else env, **defaults | settings)
-    model.set_logger(Logger(None, []))
-    return model
-
-
-def randomize(module):
-    """Critics start at 0, which would hide most mistakes."""
-    with th.no_grad():
-        for parameter in module.parameters():
-            parameter += 0.3 * th.randn_like(parameter)
-
-
-def vector(module):
-    return th.nn.utils.parameters_to_vector(module.parameters()).detach().numpy().copy()
+    return PathwisePG(policy, probe() if env is None else env, **defaults | settings)
 
 
 class Counter(gym.Env):
@@ -58,3 +49,7 @@ class Counter(gym.Env):
             over and self.ending != "terminated",
             {},
         )
+
+
+def counters(n_envs, first_label=0, **options):
+    return DummyVecEnv([partial(Counter, first_label + index, **options) for index in range(n_envs)])

@@ -3,12 +3,13 @@ import pytest
 from gymnasium import spaces
 
 from sb3_ac_family import NPG
-from sb3_ac_family.core import monitor
+from sb3_ac_family.experience import monitor
+from tests.networks import plain
 from tests.probes import Clock, Probe, Recorder, set_table
 
 
 def linear_model(env, **options):
-    return NPG("MlpPolicy", env, gamma=0.9, seed=0, policy_kwargs={"net_arch": []}, **options)
+    return NPG("MlpPolicy", env, gamma=0.9, seed=0, policy_kwargs=plain(net_arch=[]), **options)
 
 
 @pytest.mark.parametrize(("ending", "target"), [("truncated", 10), ("both", 1), ("terminated", 1)])
@@ -43,10 +44,10 @@ def test_a_stop_on_the_last_step_of_a_rollout_loses_no_update():
 
 def test_the_raw_sample_is_kept_and_the_clipped_one_executed():
     env = Probe(action_space=spaces.Box(10, 20))
-    model = NPG("MlpPolicy", env, n_steps=64, seed=0, policy_kwargs={"log_std_init": 1}).learn(64)
+    model = NPG("MlpPolicy", env, n_steps=64, seed=0, policy_kwargs=plain(log_std_init=1)).learn(64)
     samples = model.rollout_buffer.actions[:, 0]
-    assert np.abs(samples).max() > 2
-    np.testing.assert_allclose(env.actions, 15 + 5 * samples.clip(-1, 1), rtol=1e-6)
+    assert np.abs(samples - 15).max() > 10
+    np.testing.assert_allclose(env.actions, samples.clip(10, 20), rtol=1e-6)
 
 
 def test_action_noise_is_not_the_stream_of_the_env():

@@ -4,6 +4,7 @@ import numpy as np
 import torch as th
 
 from sb3_ac_family.mdp import FiniteMDP
+from tests.networks import plain
 
 
 class RecordingOptimizer(th.optim.Optimizer):
@@ -17,7 +18,7 @@ class RecordingOptimizer(th.optim.Optimizer):
                 ascents.append(-parameter.grad.numpy().T.astype(float))
 
 
-FROZEN_TABLE = {"net_arch": [], "optimizer_class": RecordingOptimizer}
+FROZEN_TABLE = plain(net_arch=[], optimizer_class=RecordingOptimizer)
 
 
 def ascents(model, layer):

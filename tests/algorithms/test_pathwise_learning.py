@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_ac_family.pathwise.scaling import Standardize
 from scipy.linalg import solve_discrete_are
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_ac_family import PathwisePG
-from tests.pathwise.helpers import probe, randomize, small
+from sb3_ac_family.nets.units import Standardize
+from tests.algorithms.pathwise import probe, small
+from tests.networks import randomize
 from tests.probes import Probe
 
 WIDE = spaces.Box(np.float32([-0.01, 100]), np.float32([0.01, 300]))
@@ -46,6 +47,8 @@ def test_the_policy_approaches_the_riccati_solution(options):
     cost = solve_discrete_are(a, b, np.eye(2), env.R)
     gain = np.linalg.solve(env.R + b.T @ cost @ b, b.T @ cost @ a)
     settings = {"learning_rate": "lin_0.003", "learning_starts": 500, "train_freq": 10, "noise_std": 0.3, "seed": 0}
+    # The slope of a ReLU critic is a staircase, which by itself leaves an error of about 0.2.
+    settings["policy_kwargs"] = {"activation_fn": th.nn.SiLU}
     model = PathwisePG("MlpPolicy", env, gamma=gamma, **settings | options).learn(3000)
 
     states = np.random.default_rng(0).uniform(-0.8, 0.8, (200, 2))
@@ -120,7 +123,7 @@ def test_changing_the_unit_leaves_q_as_it_is():
     critic, inputs = small().critic, (th.rand(5, 3), th.rand(5, 2))
     randomize(critic)
     before = critic(*inputs)[0].detach()
-    critic.observe(300.0)
+    critic.follow_size(300.0)
     assert critic.unit == 300
     np.testing.assert_allclose(critic(*inputs)[0].detach(), before, rtol=1e-4, atol=1e-6)
 

@@ -5,9 +5,6 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
-from sb3_ac_family.policy_gradient.fisher import Fisher, kronecker_preconditioner
-from sb3_ac_family.policy_gradient.gradient import policy_gradient
-from sb3_ac_family.policy_gradient.npg import KL_LIMIT
 from scipy.special import softmax
 from stable_baselines3.common.distributions import kl_divergence
 from stable_baselines3.common.env_util import make_vec_env
@@ -16,12 +13,15 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ac_family import NPG
+from sb3_ac_family.algorithms.npg import KL_LIMIT
 from sb3_ac_family.envs import FiniteMDPVecEnv
-from tests.policy_gradient.recording import small_mdp
+from sb3_ac_family.maths.arrays import to_numpy
+from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
+from tests.algorithms.recording import small_mdp
+from tests.networks import VECTOR, plain
 from tests.probes import Probe, same, set_table, weights
 
-VECTOR = spaces.Box(-1, 1, (3,))
-EXACT = {"cg_damping": 0, "cg_max_steps": 50, "normalize_advantage": False, "policy_kwargs": {"net_arch": []}}
+EXACT = {"cg_damping": 0, "cg_max_steps": 50, "normalize_advantage": False, "policy_kwargs": plain(net_arch=[])}
 DISTRIBUTIONS = {
     "Discrete": (spaces.Discrete(3), {}),
     "MultiDiscrete": (spaces.MultiDiscrete([2, 3]), {}),
@@ -40,7 +40,7 @@ def joint_kl(old, new, observations):
 
 
 def twin(model):
-    policy = model._new_policy()
+    policy = type(model.policy)(**model.policy._get_constructor_parameters())
     policy.load_state_dict(model.policy.state_dict())
     return policy
 
@@ -48,11 +48,11 @@ def twin(model):
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_fisher_products_equal_the_hessian_of_the_joint_kl(name):
     space, options = DISTRIBUTIONS[name]
-    model = NPG("MlpPolicy", Probe(VECTOR, space), seed=0, policy_kwargs={"net_arch": [3]}, **options)
+    model = NPG("MlpPolicy", Probe(VECTOR, space), seed=0, policy_kwargs=plain(net_arch=[3]), **options)
     for parameter in model.policy.parameters():
         nn.init.normal_(parameter, std=0.5)
     observations = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
-    actor = model.policy.actor()
+    actor = model.policy.networks().actor
 
     def flat_gradient(value):
         parts = th.autograd.grad(value, actor.parameters, create_graph=True, materialize_grads=True)
@@ -61,8 +61,10 @@ def test_fisher_products_equal_the_hessian_of_the_joint_kl(name):
     gradient = flat_gradient(joint_kl(twin(model), model.policy, observations))
     dense = th.stack([flat_gradient(entry) for entry in gradient]).detach().numpy()
     fisher = Fisher(actor.linearize(observations), model.policy.distribution)
-    np.testing.assert_allclose([fisher.product(v) for v in np.eye(actor.size)], dense, atol=1e-4, rtol=1e-3)
-    assert fisher.predicted_kl(np.ones(actor.size)) == pytest.approx(dense.sum() / 2, rel=1e-3)
+    np.testing.assert_allclose(
+        [to_numpy(fisher.product(v)) for v in actor.own(np.eye(actor.size))], dense, atol=1e-4, rtol=1e-3
+    )
+    assert fisher.predicted_kl(actor.own(np.ones(actor.size))) == pytest.approx(dense.sum() / 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
@@ -94,7 +96,7 @@ def test_the_natural_gradient_of_a_table_is_the_advantage():
     model.learn(32)
     model.policy.action_net.weight.data[:], model.policy.action_net.bias.data[:] = th.tensor(np.log(probabilities).T), 0
     rollout = model.rollout_buffer
-    rollout.observations[:, 0], rollout.actions[:, 0, 0] = pairs.T
+    rollout.observations[:, 0], rollout.choices[:, 0, 0] = pairs.T
     rollout.advantages[:, 0] = advantages[tuple(pairs.T)]
     model.train()
     excess = logits(model, np.arange(2)) - np.log(probabilities) - 0.5 * advantages
@@ -104,20 +106,20 @@ def test_the_natural_gradient_of_a_table_is_the_advantage():
 def test_the_sampled_gradient_and_fisher_products_are_the_exact_ones():
     mdp, table = small_mdp(), np.array([[0.5, -0.5], [0, 0.5], [-1, 0], [0, 0]])
     model = NPG("MlpPolicy", FiniteMDPVecEnv(mdp, 64), n_steps=256, gamma=1, gae_lambda=0.5, seed=0, **EXACT)
-    policy, rollout, exact = model.policy, model.rollout_buffer, mdp.evaluate(softmax(table, axis=1))
+    policy, exact = model.policy, mdp.evaluate(softmax(table, axis=1))
     set_table(policy.action_net, table)
     set_table(policy.value_net, exact.v)
     direction = np.random.default_rng(0).normal(size=table.shape)
     gradients, products = [], []
 
-    def record():
-        actor = policy.actor().linearize(rollout.observations.ravel())
-        gradient = policy_gradient(actor, policy.distribution, rollout.actions.reshape(-1, 1), rollout.advantages)
+    def record(batch):
+        actor = policy.networks().actor.linearize(batch.observations)
+        gradient = model.policy_gradient(actor, batch.actions, batch.advantages)
         product = Fisher(actor, policy.distribution).product(np.append(direction.T, [0, 0]))
         gradients.append(gradient[:8].reshape(2, 4).T)
         products.append(product[:8].reshape(2, 4).T)
 
-    model.train = record
+    model.update = record
     model.learn(21 * 64 * 256)
     # A rollout's mean is over steps, and the exact gradient is a sum over an episode.
     steps_per_episode = mdp.solver.visits(exact.policy, 1.0)[:3].sum()
@@ -145,9 +147,9 @@ def test_a_linear_reparametrisation_leaves_the_step_unchanged():
 
 
 def test_kfac_is_exact_where_inputs_and_scores_are_independent():
-    model = NPG("MlpPolicy", Probe(VECTOR), policy_kwargs={"net_arch": []})
+    model = NPG("MlpPolicy", Probe(VECTOR), policy_kwargs=plain(net_arch=[]))
     nn.init.zeros_(model.policy.action_net.weight)
-    actor, distribution, rng = model.policy.actor(), model.policy.distribution, np.random.default_rng(0)
+    actor, distribution, rng = model.policy.networks().actor, model.policy.distribution, np.random.default_rng(0)
     current = actor.linearize(rng.normal(size=(5, 3)).repeat(2, axis=0))
     scores = distribution.score(current.outputs, np.tile([[0], [1]], (5, 1)))
     v = rng.normal(size=actor.size)
@@ -157,7 +159,8 @@ def test_kfac_is_exact_where_inputs_and_scores_are_independent():
 
 def test_kfac_solves_better_in_two_iterations():
     def residual(kfac):
-        model = NPG("MlpPolicy", "Pendulum-v1", n_steps=512, cg_max_steps=2, cg_damping=0.02, kfac=kfac, seed=0)
+        options = {"cg_max_steps": 2, "cg_damping": 0.02, "policy_kwargs": plain()}
+        model = NPG("MlpPolicy", "Pendulum-v1", n_steps=512, kfac=kfac, seed=0, **options)
         return model.learn(512).logger.name_to_value["train/cg_residual"]
 
     assert residual(True) < residual(False) / 2
@@ -173,19 +176,19 @@ def test_kfac_refuses_what_it_cannot_precondition(options):
 def test_saturated_logits_without_damping_skip_the_step(reward):
     model = NPG("MlpPolicy", Probe(reward=lambda *_: reward), n_steps=32, cg_damping=0, seed=0)
     model.policy.action_net.bias.data[:] = th.tensor([50.0, -50.0])
-    before = model.policy.actor().get_vector()
+    before = model.policy.networks().actor.get_vector()
     model.learn(32)
-    assert same(model.policy.actor().get_vector(), before)
+    assert same(model.policy.networks().actor.get_vector(), before)
     assert model.logger.name_to_value["train/step_skipped"] == 1
 
 
 def test_one_bad_batch_cannot_move_the_policy_far():
     """A rare action with a huge advantage: the quadratic model of the KL is then wrong by orders of magnitude."""
-    model = NPG("MlpPolicy", Probe(), n_steps=64, seed=0).learn(64)
+    model = NPG("MlpPolicy", Probe(), n_steps=64, target_kl=0.01, seed=0, policy_kwargs=plain()).learn(64)
     model.policy.action_net.bias.data[:] = th.tensor([5.0, -5.0])
     rollout = model.rollout_buffer
-    rollout.actions[:], rollout.advantages[:] = 0, 0
-    rollout.actions[0], rollout.advantages[0] = 1, 1e6
+    rollout.choices[:], rollout.advantages[:] = 0, 0
+    rollout.choices[0], rollout.advantages[0] = 1, 1e6
     before = twin(model)
     model.train()
     assert joint_kl(before, model.policy, rollout.observations[:, 0]) <= KL_LIMIT * 0.01
@@ -196,7 +199,7 @@ def test_any_reward_scale(scale):
     env = Probe(spaces.Discrete(2), reward=lambda observation, action: scale * (observation == action), length=1)
     model = NPG("MlpPolicy", env, n_steps=64, seed=0).learn(64 * 15)
     assert np.exp(logits(model, np.arange(2))).diagonal().min() > 0.95
-    np.testing.assert_allclose(model.policy.critic()(np.arange(2)) / scale, 1, atol=0.15)
+    np.testing.assert_allclose(model.policy.networks().critic(np.arange(2)) / scale, 1, atol=0.15)
 
 
 class ValueNamedExtractor(BaseFeaturesExtractor):
@@ -210,7 +213,7 @@ class ValueNamedExtractor(BaseFeaturesExtractor):
 
 def test_critic_steps_leave_a_shared_extractor_to_the_actor():
     def trained(n_critic_updates):
-        options = {"features_extractor_class": ValueNamedExtractor, "share_features_extractor": True}
+        options = plain(features_extractor_class=ValueNamedExtractor, share_features_extractor=True)
         model = NPG(
             "MlpPolicy", Probe(VECTOR), n_steps=64, n_critic_updates=n_critic_updates, seed=0, policy_kwargs=options
         )
@@ -231,7 +234,7 @@ def test_a_schedule_of_target_kl_is_read_at_the_start_of_the_rollout():
 def test_squashed_gsde_stays_inside_the_bounds_and_learns():
     env = Probe(VECTOR, spaces.Box(10, 20), lambda _, action: -abs(action[0] - 18), length=1)
     model = NPG(
-        "MlpPolicy", env, n_steps=64, use_sde=True, sde_sample_freq=1, seed=0, policy_kwargs={"squash_output": True}
+        "MlpPolicy", env, n_steps=64, use_sde=True, sde_sample_freq=1, seed=0, policy_kwargs=plain(squash_output=True)
     )
     model.target_kl = 0.05
     model.learn(2000)
