@@ -84,16 +84,17 @@ class NumpyAdam:
         return cls(optimizer, parameters) if serves else None
 
     def __init__(self, optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> None:
-        self._optimizer, self._first, sizes = optimizer, parameters[0], [p.numel() for p in parameters]
+        self._optimizer, sizes = optimizer, [p.numel() for p in parameters]
         flat = {"step": th.zeros(len(sizes)), "exp_avg": th.zeros(sum(sizes)), "exp_avg_sq": th.zeros(sum(sizes))}
+        self._is_shared = parameters[0].is_shared()
         for key, tensor in flat.items():
-            if self._first.is_shared():
+            if self._is_shared:
                 tensor.share_memory_()
             for parameter, piece in zip(parameters, tensor if key == "step" else tensor.split(sizes), strict=True):
                 state, view = optimizer.state[parameter], piece if key == "step" else piece.view_as(parameter)
                 state[key] = view.copy_(th.as_tensor(state.get(key, 0.0)))
         self._counts, self._mean, self._square = (tensor.numpy() for tensor in flat.values())
-        self._marker = optimizer.state[self._first]["exp_avg"]
+        self._markers = [(parameter, optimizer.state[parameter]["exp_avg"]) for parameter in parameters]
         self._change = np.zeros(sum(sizes), np.float32)
         pieces = np.split(self._change, list(accumulate(sizes))[:-1])
         self._pairs = [
@@ -101,8 +102,13 @@ class NumpyAdam:
         ]
 
     def is_current(self) -> bool:
-        """False once the optimiser's state has been loaded, cleared or moved."""
-        return self._optimizer.state.get(self._first, {}).get("exp_avg") is self._marker
+        """False once any of the optimiser's state has been loaded, cleared or moved, or stepped without the rest."""
+        state = self._optimizer.state
+        for parameter, marker in self._markers:
+            if state.get(parameter, {}).get("exp_avg") is not marker:
+                return False
+        # Another process may be midway through counting a step of shared state.
+        return self._is_shared or len(set(self._counts.tolist())) == 1
 
     def step(self, gradient: np.ndarray) -> None:
         group, mean, square, change = self._optimizer.param_groups[0], self._mean, self._square, self._change
