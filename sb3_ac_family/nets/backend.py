@@ -47,6 +47,11 @@ class Plan:
     held: Collection[nn.Parameter] = ()
     learning: Sequence[nn.Module] = ()
 
+    def parameters(self) -> set[nn.Parameter]:
+        """Those of the modules among the extractor and the heads."""
+        parts = chain([self.extractor], *self.heads)
+        return {parameter for part in parts if isinstance(part, nn.Module) for parameter in part.parameters()}
+
 
 class Networks:
     """A policy's networks by name, as attributes. They hold while `is_current()`.
@@ -132,11 +137,14 @@ class Networks:
                 total = _run(plan.function, (), recurrent, TorchNetwork(len, [], device).own(plan.example)).sum()
             gradients = th.autograd.grad(total, free, allow_unused=True) if free and total.requires_grad else ()
             used[name] = {p for p, gradient in zip(free, gradients, strict=False) if gradient is not None}
-        # What no example reached may lie on a branch that other inputs take, so it could belong to any network.
-        unclaimed = set(free).difference(*used.values())
+        # What no example reached may lie on a branch that other inputs take. It belongs to the networks whose modules
+        # hold it, and could belong to any if none does.
+        unreached = set(free).difference(*used.values())
+        holders = {name: plan.parameters() for name, plan in plans.items()}
+        unclaimed = unreached.difference(*holders.values())
         networks: dict[str, Network] = {}
         for name, plan in plans.items():
-            own = (used[name] | unclaimed).difference(plan.held)
+            own = (used[name] | (unreached & holders[name]) | unclaimed).difference(plan.held)
             networks[name] = TorchNetwork(
                 partial(_run, plan.function, plan.learning, recurrent),
                 [parameter for parameter in free if parameter in own],

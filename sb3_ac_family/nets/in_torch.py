@@ -30,6 +30,7 @@ class TorchNetwork(Network):
         super().__init__(parameters)
         self.function, self.device, self._whole_batches = function, device, whole_batches
         self.has_second_derivative: bool | None = None
+        """None until a batch has settled it for every parameter."""
 
     def own(self, batch: Any) -> Any:
         def convert(array: Array) -> th.Tensor:
@@ -67,8 +68,8 @@ class TorchLinearization(Linearization):
 
     def _pull_back(self, u: th.Tensor, batched: bool = False, create_graph: bool = False) -> th.Tensor:
         parameters, shape = self._network.parameters, u.shape[: int(batched)]
-        if not parameters:
-            return self.outputs.new_zeros((*shape, 0))
+        if not (parameters and self._outputs.requires_grad):
+            return self.outputs.new_zeros((*shape, self._network.size))
         pieces = th.autograd.grad(
             self._outputs, parameters, u.to(self.outputs), retain_graph=True, create_graph=create_graph,
             allow_unused=True, is_grads_batched=batched,
@@ -93,9 +94,7 @@ class TorchLinearization(Linearization):
 
     def tangent(self, v: th.Tensor) -> th.Tensor:
         v = v.to(self.outputs)
-        if self._network.has_second_derivative is None:
-            self._network.has_second_derivative = self._differentiates_twice()
-        return self._exact_tangent(v) if self._network.has_second_derivative else self._difference(v)
+        return self._exact_tangent(v) if self._differentiates_twice else self._difference(v)
 
     @cached_property
     def _transposed_map(self) -> tuple[th.Tensor, th.Tensor]:
@@ -108,14 +107,28 @@ class TorchLinearization(Linearization):
         u, pulled_back = self._transposed_map
         return th.autograd.grad(pulled_back, u, v, retain_graph=True)[0]
 
+    @cached_property
     def _differentiates_twice(self) -> bool:
         """Test u·Jv = Jᵀu·v. A backward function that autograd cannot follow raises an error, or drops its term."""
+        network = self._network
+        if network.has_second_derivative is not None:
+            return network.has_second_derivative
         u = th.randn(self.outputs.shape, generator=th.Generator().manual_seed(0)).to(self.outputs)
-        v = self._pull_back(u)
-        try:
-            return math.isclose(dot(u, self._exact_tangent(v)), dot(v, v), rel_tol=1e-3)
-        except RuntimeError:
+        pulled_back = self._pull_back(u)
+        sizes = [dot(piece, piece) for piece in network.split(pulled_back)]
+        # Each parameter gets an equal share of the product, so that a small term cannot go missing unseen.
+        floor = 1e-9 * sum(sizes)
+        if not floor > 0:
             return False
+        pieces = zip(network.split(pulled_back), sizes, strict=True)
+        v = th.cat([piece.ravel() / max(size, floor) for piece, size in pieces])
+        try:
+            agrees = math.isclose(dot(u, self._exact_tangent(v)), dot(pulled_back, v), rel_tol=1e-3)
+        except RuntimeError:
+            agrees = False
+        if not agrees or min(sizes) > floor:  # A parameter that this batch did not reach is still untested.
+            network.has_second_derivative = agrees
+        return agrees
 
     def _difference(self, v: th.Tensor) -> th.Tensor:
         """Jv by a central difference. The weights are swapped, not edited, so that the graph of this batch holds."""
