@@ -1,5 +1,6 @@
 """The pathwise derivative policy gradient (Silver et al., 2014; Heess et al., 2015)."""
 
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,10 +46,12 @@ class PathwisePG(ReplayAlgorithm):
 
     policy_defaults: dict[str, Any] = state(saved=True)
     """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
-    actor: Any = state()
-    critic: Any = state()
-    actor_target: Any = state()
-    critic_target: Any = state()
+
+    # SB3's short names for the policy's parts.
+    actor: ClassVar[Any] = property(attrgetter("policy.actor"))  # type: ignore[misc]
+    critic: ClassVar[Any] = property(attrgetter("policy.critic"))
+    actor_target: ClassVar[Any] = property(attrgetter("policy.actor_target"))
+    critic_target: ClassVar[Any] = property(attrgetter("policy.critic_target"))
 
     def explore(self, observations: Observations) -> np.ndarray:
         actions = to_numpy(self._actions(self.policy.networks(checked=False).actor.evaluate(observations)).values)
@@ -130,8 +133,6 @@ class PathwisePG(ReplayAlgorithm):
         self.policy = self.policy_class(
             self.observation_space, self.action_space, self.lr_schedule, stochastic=self.stochastic_actor, **arguments
         ).to(self.device)
-        self.actor, self.actor_target = self.policy.actor, self.policy.actor_target
-        self.critic, self.critic_target = self.policy.critic, self.policy.critic_target
         super()._build()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -51,6 +51,13 @@ class QActorCritic(PolicyGradientAlgorithm):
         self.ascend(S, A, Ψ, restraint=self.saturation_penalty * root_mean_square(Ψ))
         return {"q_loss": root_mean_square(Q - G) ** 2}
 
+    def train(self) -> None:
+        if self.trajectory.edited == {"advantages"}:
+            raise ValueError(
+                "QActorCritic does not learn from rollout_buffer.advantages. Change the rewards or returns."
+            )
+        super().train()
+
     def _fit_action_values(self, S: Observations, features: Array, targets: Array) -> Array:
         """Step down the mean of (w(s)·features − target)², and return w(s)·features afterwards."""
         networks = self.policy.networks()

@@ -206,6 +206,7 @@ class ReplayAlgorithm(OffPolicy):
 
     def _on_env_reset(self) -> None:
         super()._on_env_reset()
+        self._last_original_obs = None
         replay.end_episodes(self.replay_buffer)
 
     def _collect_rollout(self, callback: BaseCallback) -> bool:
@@ -231,7 +232,7 @@ class ReplayAlgorithm(OffPolicy):
         self._normalization = self._normalizer()
 
         def act(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
-            if self._normalization:
+            if self._normalization and self._last_original_obs is None:
                 self._last_original_obs = self._normalization.latest_raw(self._last_obs)
             return self._sample_action(self.learning_starts, self.action_noise, self.n_envs)[::-1]
 
@@ -273,12 +274,17 @@ class ReplayAlgorithm(OffPolicy):
         seen, row, scaling = self.trajectory.all_observations, self.trajectory.pos - 1, self._normalization
         start, end = take(seen, row), take(seen, row + 1)
         if scaling and scaling.scales_observations:
-            start, end = self._last_original_obs, scaling.latest_raw(new_obs)
-            checks.require_finite("observation", end)
+            start, latest = self._last_original_obs, scaling.latest_raw(new_obs)
+            checks.require_finite("observation", latest)
+            end = scaling.following(start, latest)
+            self._last_original_obs = map_arrays(lambda on, new: np.where(dones, new.T, on.T).T, end, latest)
+        else:
+            self._last_original_obs = None
         for env in dones.nonzero()[0].tolist():
             if (last := infos[env].get("terminal_observation")) is not None:
                 last = self._encode_one(last)
-                last = scaling.raw(last) if scaling and scaling.scales_observations else last
+                if scaling and scaling.scales_observations:
+                    last = scaling.following(take(start, [env]), scaling.raw(last))
                 end = map_arrays(lambda rows, one, env=env: written(rows.copy(), env, one), end, last)
         replay.make_room(replay_buffer, start)
         replay_buffer.add(start, end, buffer_action, reward, dones, infos)

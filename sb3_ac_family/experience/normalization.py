@@ -51,11 +51,20 @@ class Normalization:
 
     def latest_raw(self, observations: Any) -> Any:
         """The same for the batch that the env has just returned, exactly where that is known."""
-        return self.raw(observations) if self._stack else self._normalizer.get_original_obs()
+        newest = self._normalizer.get_original_obs()
+        return self._stacked([*self._frames(self.raw(observations))[:-1], newest]) if self._stack else newest
+
+    def following(self, earlier: Any, raw: Any) -> Any:
+        """`raw`, one step after `earlier`, with the frames that they share taken from `earlier`.
+
+        Those frames were normalised by older statistics, which the present ones do not undo.
+        """
+        return self._stacked([*self._frames(earlier)[1:], self._frames(raw)[-1]]) if self._stack else raw
 
     def _by_frame(self, function: Any, observations: Any) -> Any:
-        if self._stack is None:
-            return function(observations)
+        return self._stacked(list(map(function, self._frames(observations)))) if self._stack else function(observations)
+
+    def _frames(self, observations: Any) -> list[Any]:
         stacks, count = getattr(self._stack, "sub_stacked_observations", self._stack), self._stack.n_stack
 
         def frame(index: int) -> Any:
@@ -63,7 +72,10 @@ class Normalization:
                 lambda part, stack: np.split(part, count, stack.stack_dimension)[index], observations, stacks
             )
 
-        frames = [function(frame(index)) for index in range(count)]
+        return [frame(index) for index in range(count)]
+
+    def _stacked(self, frames: list[Any]) -> Any:
+        stacks = getattr(self._stack, "sub_stacked_observations", self._stack)
         return map_arrays(lambda stack, *parts: np.concatenate(parts, stack.stack_dimension), stacks, *frames)
 
 

@@ -37,10 +37,10 @@ def laid_out(space: spaces.Space) -> spaces.Space:
 
 
 def zeros(space: spaces.Space, *shape: int) -> Observations:
-    """Room for `shape` observations of a laid-out space."""
+    """Room for `shape` observations of a laid-out space. Discrete parts hold their first value."""
     if isinstance(space, spaces.Dict):
         return {key: zeros(part, *shape) for key, part in space.spaces.items()}
-    return np.zeros((*shape, *(space.shape or ())), space.dtype)
+    return np.full((*shape, *(space.shape or ())), getattr(space, "start", 0), space.dtype)
 
 
 def from_zero(observations: Observations, space: spaces.Space) -> Observations:
