@@ -8,7 +8,7 @@ from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNe
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, unused
-from sb3_ac_family.maths.arrays import Array, norm, precise, take
+from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
@@ -62,12 +62,13 @@ class NPG(PolicyGradientAlgorithm):
             return sampled_F.product(v) + self.cg_damping * v
 
         x = self.solve(damped_F, g, precondition)
-        unit_kl = F.predicted_kl(x)  # ½ xᵀFx
+        Fx = sampled_F.product(x)
+        unit_kl = max(dot(precise(x), precise(Fx)) / 2, 0.0) if F is sampled_F else F.predicted_kl(x)  # ½ xᵀFx
         if self.step_size is not None:
             α = self.value_of(self.step_size)
         else:
             α = math.sqrt(self.value_of(self.target_kl) / unit_kl) if unit_kl > 0 else 0.0
-        residual = norm(g - damped_F(x)) / norm(precise(g)) if unit_kl > 0 else 0.0
+        residual = norm(g - Fx - self.cg_damping * x) / norm(precise(g)) if unit_kl > 0 else 0.0
         α, kl = self._step(actor, S, π.outputs, α, x)
         return {
             "step_size": α, "step_skipped": int(α == 0), "predicted_kl": α**2 * unit_kl, "measured_kl": kl,

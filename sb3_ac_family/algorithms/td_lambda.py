@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.collector import Infos
-from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, take, to_numpy
+from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, take, to_numpy, weighted_sum
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.nets.network import Network
 from sb3_ac_family.spaces.observations import Observations
@@ -35,6 +34,7 @@ class Traces:
     actor: Array
     discounts: Array
     """The book's I."""
+    ones: Array
 
 
 class TDLambdaActorCritic(PolicyGradientAlgorithm):
@@ -62,26 +62,29 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         """Returns V(s) and δ."""
         networks, distribution = self.policy.networks(), self.policy.distribution
         π, V = networks.actor.linearize(step.observations), networks.critic.linearize(step.observations)
-        δ = step.rewards + step.discounts * networks.critic(step.next_observations)[:, 0] - V.outputs[:, 0]
+        δ = step.rewards + step.discounts * networks.critic.evaluate(step.next_observations)[:, 0] - V.outputs[:, 0]
 
         z = self._present_traces(networks, V.outputs)
         z.critic *= self.gamma * self.gae_lambda
-        z.critic += V.row_gradients(namespace(δ).ones_like(V.outputs))  # zʷ ← γλ zʷ + ∇V(s)
+        z.critic += V.row_gradients(z.ones)  # zʷ ← γλ zʷ + ∇V(s)
         z.actor *= self.gamma * self.gae_lambda
         z.actor += π.row_gradients(z.discounts * distribution.score(π.outputs, step.actions))  # zᶿ ← γλ zᶿ + I ∇log π
         if self.discount_weights:
             z.discounts *= self.gamma
 
         mean_δ = δ / len(δ)
-        ascent = mean_δ @ z.actor
+        ascent = weighted_sum(mean_δ, z.actor)
         if ent_coef := self.value_of(self.ent_coef):
             ascent += π.gradient(ent_coef / len(δ) * distribution.entropy_gradient(π.outputs))
-        self._move(networks, networks.critic, self.critic_learning_rate, mean_δ @ z.critic)  # w ← w + αʷ δ zʷ
+        self._move(
+            networks, networks.critic, self.critic_learning_rate, weighted_sum(mean_δ, z.critic)
+        )  # w ← w + αʷ δ zʷ
         self._move(networks, networks.actor, self.lr_schedule, ascent)  # θ ← θ + αᶿ δ zᶿ
         return V.outputs[:, 0], δ
 
     def _move(self, networks: Networks, network: Network, rate: Any, direction: Array) -> None:
-        update_learning_rate(self.policy.optimizer, self.value_of(rate))
+        for group in self.policy.optimizer.param_groups:
+            group["lr"] = self.value_of(rate)
         networks.descent(self.policy.optimizer, network).step(-direction, max_norm=self.max_grad_norm)
 
     def _present_traces(self, networks: Networks, values: Array) -> Traces:
@@ -89,13 +92,13 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         z, sizes = self._traces, (networks.critic.size, networks.actor.size)
         if z is None or (z.critic.shape[1], z.actor.shape[1]) != sizes or z.actor.device != values.device:
             critic, actor = (like(np.zeros((self.n_envs, size), np.float32), values) for size in sizes)
-            z = self._traces = Traces(critic, actor, namespace(values).ones_like(values))
+            z = self._traces = Traces(critic, actor, *(namespace(values).ones_like(values) for _ in range(2)))
         return z
 
     def _after_step(self, new_obs: Any, infos: Infos) -> None:
         rollout, row = self.trajectory, self.trajectory.pos - 1
         ended = rollout.dones[row].nonzero()[0].tolist()
-        discounts = np.full(self.n_envs, self.gamma, np.float32)
+        discounts = np.array([self.gamma] * self.n_envs, np.float32)
         for env in ended:
             discounts[env] *= (row, env) in rollout.cut_off
         rewards, successors = rollout.rewards[row].astype(np.float32), rollout.successors(row)
@@ -105,8 +108,9 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         self._current_progress_remaining = 1 - (self.num_timesteps - self.n_envs) / self._total_timesteps
         values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))))
         self._n_updates += 1
-        for name, column in (("V", to_numpy(values)), ("δ", to_numpy(δ)), ("R", rollout.rewards[row])):
-            rollout.note(name, column, row)
+        rollout.note("V", to_numpy(values), row)
+        rollout.note("δ", to_numpy(δ), row)
+        rollout.note("R", rollout.rewards[row], row)
         if ended and (z := self._traces):
             z.critic[ended], z.actor[ended], z.discounts[ended] = 0, 0, 1
 

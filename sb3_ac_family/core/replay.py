@@ -31,6 +31,7 @@ from sb3_ac_family.spaces.observations import Observations, zeros
 BUFFER_FORMAT_VERSION = 1
 BATCHES_IN_A_DRAW = 10
 LONGEST_TRAJECTORY = 1024
+EVERY_STEP = checks.frequency("train_freq", 1)
 
 
 class ReplayAlgorithm(OffPolicy):
@@ -228,7 +229,8 @@ class ReplayAlgorithm(OffPolicy):
         return {name: lambda name=name: getattr(self, name) for name in names}
 
     def _actor(self) -> Actor:
-        self.policy.networks()
+        # Training has just checked the networks, and does so again after a round of one step.
+        self.policy.networks(checked=not (self._n_updates and self.gradient_steps and self.train_freq == EVERY_STEP))
         self._normalization = self._normalizer()
 
         def act(observations: Observations) -> tuple[np.ndarray, np.ndarray]:

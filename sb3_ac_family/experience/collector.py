@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
@@ -43,6 +43,11 @@ class Locals(dict):
 
     def copy(self) -> dict[str, Any]:
         return {name: self[name] for name in (*self, *self._offered())}
+
+
+def is_real(callback: BaseCallback) -> bool:
+    """False for the one that SB3 makes when the user gives none."""
+    return not (type(callback) is ConvertCallback and callback.callback is None)
 
 
 class Collector(Declared, BaseAlgorithm):
@@ -94,7 +99,7 @@ class Collector(Declared, BaseAlgorithm):
         trajectory, encode, normalizer = self.trajectory, self.policy.encode, self._vec_normalize_env
         observations = encode(self._last_obs)
         trajectory.observe(observations)
-        act, taken, go_on = (actor or self._actor)(), 0, True
+        act, taken, go_on, is_watched = (actor or self._actor)(), 0, True, is_real(callback)
         # An algorithm whose `actions` are not those that the env gets gives them on demand.
         executed = "clipped_actions" if "actions" in getattr(callback.locals, "on_demand", ()) else "actions"
         while go_on and not is_over(taken) and self._last_obs is self._left_at:
@@ -108,17 +113,17 @@ class Collector(Declared, BaseAlgorithm):
                 self._note_episode_ends(dones, infos)
             new_obs, observations, ends = self._steer(new_obs, encode(new_obs), dones, infos)
 
-            # As in SB3, `_last_obs` is still the observation that was acted on, and edits to the rewards count.
-            self._step_under_way = (new_obs, dones)
-            callback.update_locals(
-                {
-                    executed: actions, "clipped_actions": actions, "buffer_actions": choices, "new_obs": new_obs,
-                    "rewards": rewards, "dones": dones, "infos": infos, "n_steps": trajectory.pos,
-                    "num_collected_steps": taken + 1,
-                }
-            )  # fmt: skip
-            go_on = callback.on_step()
-            self._step_under_way, rewards = None, callback.locals["rewards"]
+            if is_watched:  # As in SB3, `_last_obs` is still what was acted on, and edits to the rewards count.
+                self._step_under_way = (new_obs, dones)
+                callback.update_locals(
+                    {
+                        executed: actions, "clipped_actions": actions, "buffer_actions": choices, "new_obs": new_obs,
+                        "rewards": rewards, "dones": dones, "infos": infos, "n_steps": trajectory.pos,
+                        "num_collected_steps": taken + 1,
+                    }
+                )  # fmt: skip
+                go_on = callback.on_step()
+                self._step_under_way, rewards = None, callback.locals["rewards"]
             if normalizer and self.keeps_raw_rewards:
                 rewards = raw_rewards(normalizer, rewards)
             checks.require_finite("reward", rewards)

@@ -40,7 +40,12 @@ def precise(array: Array) -> Array:
 
 def dot(first: Array, second: Array) -> float:
     """The sum of all products of two arrays of one shape."""
-    return float(first.ravel().dot(second.ravel()))
+    return float(first.dot(second) if first.ndim == 1 else first.ravel().dot(second.ravel()))
+
+
+def weighted_sum(weights: Array, rows: Array) -> Array:
+    """weights @ rows. NumPy's `dot` is several times faster than its `@` on a single row."""
+    return weights.dot(rows) if isinstance(rows, np.ndarray) else weights @ rows
 
 
 def norm(array: Array) -> float:

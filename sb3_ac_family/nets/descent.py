@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from scipy.linalg.blas import saxpy, sscal
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, norm
 from sb3_ac_family.nets.network import Network
@@ -116,12 +117,8 @@ class NumpyAdam:
         self._counts += 1
         count = self._counts.item(0)
         correction = math.sqrt(1 - beta2**count)
-        mean *= beta1
-        mean += np.multiply(gradient, 1 - beta1, out=change)
-        square *= beta2
-        np.multiply(gradient, 1 - beta2, out=change)
-        change *= gradient
-        square += change
+        saxpy(gradient, sscal(beta1, mean), a=1 - beta1)  # BLAS works in place, with no array in between.
+        saxpy(np.square(gradient, out=change), sscal(beta2, square), a=1 - beta2)
         np.sqrt(square, out=change)
         change += group["eps"] * correction
         np.divide(mean, change, out=change)

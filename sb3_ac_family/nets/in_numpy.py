@@ -1,6 +1,6 @@
 """Networks computed by NumPy, on views of the torch weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -43,34 +43,35 @@ class NumpyNetwork(Network):
 
 class NumpyLinearization(Linearization):
     def __init__(self, network: NumpyNetwork, inputs: Any) -> None:
-        self._network, self._inputs, features = network, inputs, network.features(inputs)
+        self._network, self._inputs, self._features = network, inputs, network.features(inputs)
         self._traces: list[Trace] = []
         for head in network.heads:
-            trace, x = [], features
+            trace, x = [], self._features
             for layer in head:
                 trace.append((layer, x, y := layer.forward(x)))
                 x = y
             self._traces.append(trace)
         self.outputs = _side_by_side([trace[-1][2] for trace in self._traces])
 
-    def _heads(self, u: np.ndarray) -> Iterator[tuple[Trace, np.ndarray]]:
+    def _heads(self, u: np.ndarray) -> Iterable[tuple[Trace, np.ndarray]]:
         u = u.astype(np.float32, copy=False)
-        return zip(self._traces, [u] if len(self._traces) == 1 else u.T[:, :, None], strict=True)
+        return [(self._traces[0], u)] if len(self._traces) == 1 else zip(self._traces, u.T[:, :, None], strict=True)
 
     def backpropagate(self, u: np.ndarray) -> list[tuple[Layer, np.ndarray, np.ndarray]]:
-        """Each layer in order, with its input and the gradient at its output."""
+        """Each layer that has parameters, in order, with its input and the gradient at its output."""
         steps = []
         for trace, dy in self._heads(u):
             backward = []
-            for layer, x, y in trace[:0:-1]:
-                backward.append((layer, x, dy))
-                dy = layer.backward(x, y, dy)
-            steps += [(*trace[0][:2], dy), *reversed(backward)]
+            for layer, x, y in reversed(trace):
+                if layer.parameters:
+                    backward.append((layer, x, dy))
+                if x is not self._features:
+                    dy = layer.backward(x, y, dy)
+            steps += reversed(backward)
         return steps
 
     def gradient(self, u: np.ndarray) -> np.ndarray:
-        steps = self.backpropagate(u)
-        return np.concatenate([g for layer, x, dy in steps if layer.parameters for g in layer.gradients(x, dy)], None)
+        return np.concatenate([g for layer, x, dy in self.backpropagate(u) for g in layer.gradients(x, dy)], None)
 
     def row_gradients(self, u: np.ndarray) -> np.ndarray:
         if len(u) == 1:

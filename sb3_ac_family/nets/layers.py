@@ -65,7 +65,7 @@ class Linear(Layer):
         return np.einsum("ri,rj->rij", dy, x).reshape(len(x), -1), dy
 
     def gradients(self, x: np.ndarray, dy: np.ndarray) -> Sequence[np.ndarray]:
-        return dy.T.dot(x), column_sums(dy)
+        return dy.T.dot(x), dy if len(dy) == 1 else column_sums(dy)
 
     def tangent(self, x: np.ndarray, y: np.ndarray, dx: np.ndarray | None, changes: Sequence[np.ndarray]) -> np.ndarray:
         dy = x.dot(changes[0].T)

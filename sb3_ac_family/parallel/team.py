@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
+from sb3_ac_family.experience.collector import is_real
 from sb3_ac_family.maths.arrays import concatenate, leaves, map_arrays, merge_envs, take
 from sb3_ac_family.parallel.belongings import Belongings, Reach
 from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
@@ -58,7 +59,7 @@ def _explain(reason: str) -> None:
 class Team:
     def __init__(self, model: PolicyGradientAlgorithm, callback: BaseCallback, work: Callable[[Worker], None]) -> None:
         self._model, self._work = model, work
-        self._is_watched = not (type(callback) is ConvertCallback and callback.callback is None)
+        self._is_watched = is_real(callback)
         self._simulator: Any = model.env and model.env.unwrapped
         self.belongings = self._check(callback)
         try:

@@ -65,7 +65,7 @@ class ActionCodec:
 
     def decode(self, choices: np.ndarray) -> np.ndarray:
         """What the env executes, as a new array."""
-        actions = self.unclipped(choices)
+        actions = self.unclipped(choices) if self._moves or self.has_bins else choices
         if self.is_box:  # Clipped in the env's units, where rounding cannot carry an action past a bound.
             actions = np.minimum(np.maximum(actions, self.low), self.high)
         return actions.reshape(self._batch_shape).astype(self.space.dtype)

@@ -50,7 +50,8 @@ def scrambled(model):
 def torch_chances(model):
     def chances_at(observation):
         distribution = model.policy.get_distribution(model.policy.obs_to_tensor(observation)[0])
-        return [distribution.log_prob(th.tensor([action])).exp().item() for action in range(3)]
+        first = int(model.action_space.start) if isinstance(model, NPG) else 0  # SB3 counts from 0.
+        return [distribution.log_prob(th.tensor([first + action])).exp().item() for action in range(3)]
 
     return chances_at
 
