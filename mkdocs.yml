@@ -45,6 +45,7 @@ nav:
       - algorithms/off-policy-mc-prediction.md
       - algorithms/off-policy-mc-control.md
   - Guides:
+      - defaults.md
       - zoo.md
       - comparing.md
       - exact.md

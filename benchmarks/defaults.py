@@ -1,38 +1,105 @@
-"""Greedy returns on tasks that nothing was tuned on: each class's constructor defaults / its zoo `default` entry.
+"""Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-python -m benchmarks.defaults
+    python -m benchmarks.defaults [ladder] [targets] [tables] [--seeds 1001 1002 1003]
+
+Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
 
+import argparse
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks.measure import EVALUATION_SEED, ZooRun
-from sb3_ac_family import exact_return, optimal_return
-from sb3_ac_family.zoo import ALGORITHMS
+import benchmarks.tasks  # noqa: F401 (registers them)
+import sb3_ac_family as family
 
-SEED, TASKS = 100, ("InvertedDoublePendulum-v5", "Reacher-v5", "Blackjack-v1")
-BUDGETS = {**dict.fromkeys(["npg", "reinforce", "qac", "a3c"], 100_000), "ac_lambda": 50_000, "pathwise_pg": 20_000}
+RUNS = Path(__file__).parents[1] / "out" / "defaults.jsonl"
+EVALUATION_SEED = 1_000_000
+ON_POLICY = ("NPG", "REINFORCE", "QActorCritic", "A3C", "TDLambdaActorCritic")
+LADDER_STEPS = 50_000
+GOOD = {
+    "CartPole-v1": 500, "Acrobot-v1": -80, "Pendulum-v1": -150, "InvertedDoublePendulum-v5": 9350, "Hopper-v5": 3000,
+    "LunarLander-v3": 250, "Reacher-v5": -4, "Blackjack-v1": -0.043, "StockKeeping-v0": 4_000_000,
+}  # fmt: skip
+"""The return that scores 1, where an untrained policy scores 0. Only Reacher-v5 played no part in tuning."""
+TARGETS = [
+    *((name, "CartPoleInOtherUnits-v1", LADDER_STEPS) for name in ON_POLICY),
+    ("PathwisePG", "PendulumInOtherUnits-v1", 10_000), ("PathwisePG", "Pendulum-v1", 10_000),
+    ("NPG", "Hopper-v5", 300_000), ("NPG", "InvertedDoublePendulum-v5", 300_000),
+    ("REINFORCE", "Pendulum-v1", 300_000), ("QActorCritic", "Pendulum-v1", 200_000),
+    ("A3C", "Pendulum-v1", 300_000), ("A3C", "Acrobot-v1", 100_000),
+    ("TDLambdaActorCritic", "Pendulum-v1", 100_000), ("TDLambdaActorCritic", "Acrobot-v1", 100_000),
+]  # fmt: skip
+TABLES = [
+    (name, task, 500_000)
+    for name in ("MCControl", "MCExploringStarts", "OffPolicyMCControl")
+    for task in ("Racetrack-v0", "Taxi-v4")
+]
 
 
-def score(model, task: str) -> float:
-    if optimal_return(task) is not None:
-        return exact_return(model, task)
-    return evaluate_policy(model, make_vec_env(task, 20, seed=EVALUATION_SEED), 20)[0]
+def train_and_score(name: str, task: str, steps: int, seed: int) -> float:
+    """The exact return where there is one, and else the mean of 20 episodes, in the plain task's units."""
+    algorithm, env = {"A2C": A2C, "PPO": PPO}.get(name) or getattr(family, name), gym.make(task)
+    if algorithm in (A2C, PPO) and isinstance(env.observation_space, gym.spaces.Tuple):
+        env = gym.wrappers.FlattenObservation(env)
+    model = algorithm("TabularPolicy" if "MC" in name else "MlpPolicy", env, seed=seed, device="cpu")
+    if steps:
+        model.learn(steps)
+    if family.optimal_return(task) is not None:
+        return family.exact_return(model, task)
+    mean, _ = evaluate_policy(model, make_vec_env(lambda: gym.make(task), 10, seed=EVALUATION_SEED), 20)
+    return float(mean) / (1000 if "InOtherUnits" in task else 1)
 
 
-def cell(key: str, task: str, budget: int) -> str:
-    algorithm, env = ALGORITHMS[key].algorithm, make_vec_env(task)
-    if not isinstance(env.action_space, algorithm.action_spaces):
-        return ""
-    model, run = algorithm("MlpPolicy", task, seed=SEED).learn(budget), ZooRun(key, task, SEED, budget)
-    run.learn()
-    on_entry = run.evaluate() if run.model.get_vec_normalize_env() else score(run.model, task)
-    return f"{score(model, task):.4g} / {on_entry:.4g}"
+def score(name: str, task: str, steps: int, seed: int) -> float:
+    run = [name, task, steps, seed]
+    for line in RUNS.read_text().splitlines() if RUNS.exists() else ():
+        if (stored := json.loads(line))[:-1] == run:
+            return stored[-1]
+    result = train_and_score(name, task, steps, seed)
+    RUNS.parent.mkdir(exist_ok=True)
+    with RUNS.open("a") as file:
+        print(json.dumps([*run, result]), file=file)
+    return result
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if abs(value) >= 20 else 1 if abs(value) >= 1 else 3}f}".replace("-", "−")
+
+
+def ladder(seeds: list[int]) -> None:
+    def means(name: str, steps: int) -> np.ndarray:
+        return np.array([np.mean([score(name, task, steps, seed) for seed in seeds]) for task in GOOD])
+
+    untrained = means("PPO", 0)
+    columns = {"untrained": untrained} | {name: means(name, LADDER_STEPS) for name in (*ON_POLICY, "PPO", "A2C")}
+    print(f"| | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for row, task in enumerate(GOOD):
+        print(f"| {task} | {' | '.join(number(column[row]) for column in columns.values())} |")
+    scores = (np.mean((column - untrained) / (list(GOOD.values()) - untrained)) for column in columns.values())
+    print(f"| mean score | {' | '.join(f'{value:.2f}' for value in scores)} |")
+
+
+def listing(runs: list[tuple[str, str, int]], seeds: list[int]) -> None:
+    print("| Class | Task | Steps | Mean | Each seed |\n|---|---|--:|--:|---|")
+    for name, task, steps in runs:
+        scores = [score(name, task, steps, seed) for seed in seeds]
+        each = ", ".join(map(number, scores))
+        print(f"| `{name}` | {task} | {steps // 1000}k | {number(np.mean(scores))} | {each} |", flush=True)
 
 
 if __name__ == "__main__":
-    print(f"| | Steps | {' | '.join(TASKS)} |")
-    untrained = (score(ALGORITHMS["npg"].algorithm("MlpPolicy", task, seed=SEED), task) for task in TASKS)
-    print(f"| untrained | 0 | {' | '.join(f'{value:.4g}' for value in untrained)} |")
-    for key, budget in BUDGETS.items():
-        print(f"| `{key}` | {budget:,} | {' | '.join(cell(key, task, budget) for task in TASKS)} |", flush=True)
+    parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
+    parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1001, 1002, 1003])
+    options = parser.parse_args()
+    th.set_num_threads(1)
+    for part in options.parts or parts:
+        parts[part](options.seeds)

@@ -1,12 +1,7 @@
 # Entries for rl-zoo3. Whatever an entry leaves out is the constructor's default.
 
-default: &default
+default:
   policy: MlpPolicy
-  n_timesteps: 300000
-  learning_rate: lin_0.0002
-
-CartPole-v1:
-  <<: *default
   n_timesteps: 200000
 
 # Linear functions of tile-coded features, with the book's plain gradient steps.

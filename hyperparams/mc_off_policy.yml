@@ -12,12 +12,14 @@ FrozenLake-v1:
   n_timesteps: 2000000
   n_envs: 32
   step_exponent: 0.72
+  max_episode_steps: 10000
 
 CliffWalking-v1:
   <<: *default
   n_timesteps: 300000
   gamma: 0.9
   exploration_final_eps: 0.2
+  max_episode_steps: 10000
 
 Blackjack-v1:
   <<: *default

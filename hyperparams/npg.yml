@@ -3,34 +3,17 @@
 default: &default
   policy: MlpPolicy
   n_timesteps: 1000000
-  normalize: true
   n_envs: 4
   n_steps: 512
-  target_kl: lin_0.02
 
-CartPole-v1:
-  policy: MlpPolicy
+# The same, with the budget that each needs.
+CartPole-v1: &short
+  <<: *default
   n_timesteps: 100000
-  n_envs: 4
-  n_steps: 256
-  target_kl: lin_0.02
 
-Acrobot-v1:
-  policy: MlpPolicy
-  n_timesteps: 100000
-  normalize: true
-  n_envs: 4
-  n_steps: 512
-  target_kl: lin_0.02
+Acrobot-v1: *short
 
-Pendulum-v1:
-  policy: MlpPolicy
-  n_timesteps: 200000
-  n_envs: 4
-  n_steps: 512
-  gamma: 0.9
-  target_kl: lin_0.03
-  n_critic_updates: 10
+Pendulum-v1: *short
 
 # Few random episodes reach the flag, so an update needs many of them.
 MountainCar-v0:
@@ -60,21 +43,3 @@ LunarLanderContinuous-v3:
   kfac: true
   cg_max_steps: 2
   cg_damping: 0.02
-
-FrozenLake-v1:
-  <<: *default
-  n_timesteps: 200000
-  normalize: false
-
-Hopper-v5: &mujoco
-  policy: MlpPolicy
-  n_timesteps: 1000000
-  normalize: true
-  n_envs: 8
-  n_steps: 256
-  target_kl: lin_0.02
-  n_critic_updates: 10
-
-Walker2d-v5: *mujoco
-
-HalfCheetah-v5: *mujoco

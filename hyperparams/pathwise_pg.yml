@@ -6,16 +6,13 @@ default:
 
 Pendulum-v1:
   policy: MlpPolicy
-  n_timesteps: 12000
-  gamma: 0.98
-  n_steps: 3
-  target_update_interval: 50
-  train_freq: 8
+  n_timesteps: 10000
 
 # Only noise that keeps its direction for a while finds the flag.
 MountainCarContinuous-v0:
   policy: MlpPolicy
   n_timesteps: 30000
+  learning_rate: 0.001
   noise_type: ornstein-uhlenbeck
   noise_std: 1.0
   n_steps: 5
@@ -37,6 +34,7 @@ LunarLanderContinuous-v3:
 HalfCheetah-v5:
   policy: MlpPolicy
   n_timesteps: 100000
+  learning_rate: 0.001
   gamma: 0.98
   learning_starts: 5000
   target_update_interval: 200

@@ -22,7 +22,7 @@ both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", ma
 
 def plain(**options):
     """The `policy_kwargs` of an on-policy class for bare layers on the observations as they come."""
-    return {"net_arch": [64, 64], "activation_fn": th.nn.Tanh} | options
+    return {"net_arch": [64, 64], "activation_fn": th.nn.Tanh, "standardize": False, "layer_norm": False} | options
 
 
 def on_path(path, model):

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience.collector import Locals
-from sb3_ac_family.maths.arrays import Array, like, take
+from sb3_ac_family.maths.arrays import Array, take
+from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.parallel.team import Team, team_for
 from sb3_ac_family.parallel.worker import Worker
 from sb3_ac_family.policies.actor_critic import MlpPolicy
@@ -26,13 +28,17 @@ class A3C(PolicyGradientAlgorithm):
     """
 
     default_timesteps = 300_000
-    default_log_interval = 100
+    default_log_interval = 25
+    normalized_actors = (spaces.Space,)
+    earlier_defaults: ClassVar = {"actor_rate_factor": 1.0, "normalize_advantage": False}
 
-    n_steps: Count = setting(default=32, doc="Steps of one worker for one update.")
-    gae_lambda: Fraction = setting(default=1.0, doc="λ of the advantage estimate. 1 is the paper's n-step return.")
+    n_steps: Count = setting(default=128, doc="Steps of one worker for one update.")
+    gae_lambda: Fraction = setting(default=0.9, doc="λ of the advantage estimate. 1 is the paper's n-step return.")
     vf_coef: NonNegative = setting(default=0.5, doc="Weight of the critic's loss.")
-    learning_rate: Rate = setting(default=7e-4, doc="Of the shared optimiser.")
-    max_grad_norm: Limit | None = setting(default=0.5, doc="Clip each gradient to this length.")
+    learning_rate: Rate = setting(default=3e-3, doc="Of the shared optimiser.")
+    actor_rate_factor: NonNegative = 0.5
+    normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
+    max_grad_norm: Limit | None = setting(default=None, doc="Clip each gradient to this length.")
     processes: Flag = setting(default=True, doc="False makes the workers take turns, which is repeatable.")
 
     _team: Team | None = state(None, copied=False)
@@ -41,14 +47,14 @@ class A3C(PolicyGradientAlgorithm):
         """Of one worker's losses, at this model's weights: −Ψ log π(a|s) − ent_coef·H, and vf_coef·(R − V(s))²."""
         networks = self.policy.networks()
         π, V = networks.actor.linearize(batch.observations), networks.critic.linearize(batch.observations)
-        R, Ψ = like(batch.returns, V.outputs)[:, None], batch.advantages
-        return -self.policy_gradient(π, batch.actions, Ψ), V.gradient(2 * self.vf_coef * (V.outputs - R) / len(R))
+        Ψ = standardize(batch.advantages) if self.normalize_advantage else batch.advantages
+        g = self.policy_gradient(π, batch.actions, Ψ) / (1.0 if self.normalize_advantage else self.value_unit)
+        return -g, self.vf_coef * self.value_gradient(V, batch.returns)
 
     def apply(self, gradients: tuple[Array, Array], shared: MlpPolicy) -> None:
         networks = shared.networks()
-        networks.descent(shared.optimizer, networks.actor, networks.critic).step(
-            *gradients, max_norm=self.max_grad_norm
-        )
+        descent = networks.descent(shared.optimizer, networks.actor, networks.critic)
+        descent.step(*gradients, max_norm=self.max_grad_norm, rate_factor=self.actor_rate_factor)
 
     def work(self, worker: Worker) -> None:
         """The life of a worker process. `self` is its own copy of the model, with one env."""

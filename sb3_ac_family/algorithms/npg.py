@@ -1,8 +1,10 @@
 """Natural policy gradient (Kakade, 2001)."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
@@ -17,25 +19,34 @@ from sb3_ac_family.spaces.observations import Observations
 
 KL_LIMIT = 3.0
 """No step is kept whose measured KL divergence is more than this many times `target_kl`."""
+FALLING_KL = LinearSchedule(0.03, 0.002, 1.0)
+"""It ends above 0, so a run that is continued in small pieces, each of them near its end, still learns."""
+BRAKED_STD = 0.4
+"""Below this σ, `std_damping` slows its fall."""
 
 
 class NPG(PolicyGradientAlgorithm):
     """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
 
-    target_kl: PositiveRate | None = setting(default=0.01, doc="α is set so that a step's predicted KL is this.")
+    normalized_actors = ()
+    earlier_defaults: ClassVar = {"std_damping": 0.0}
+
+    target_kl: PositiveRate | None = setting(default=FALLING_KL, doc="α is set so that a step's predicted KL is this.")
     step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
     cg_damping: NonNegative = setting(default=0.1, doc="Added to the diagonal of F.")
+    std_damping: NonNegative = setting(default=100.0, doc="Brakes the fall of a Gaussian's σ once it is below 0.4.")
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
     kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
-    sub_sampling_factor: Count = setting(default=1, doc="Solve with the F of every n-th state.")
+    sub_sampling_factor: Count = setting(default=2, doc="Solve with the F of every n-th state.")
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
     n_steps: Count = 2048
-    learning_rate: Rate = setting(default=1e-3, doc="Of the critic.")
+    learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(default=5, doc="Passes of the critic over each rollout.")
     batch_size: Count = setting(default=256, doc="Rows in one step of the critic.")
     use_sde: Flag = setting(default=False, fixed=True, doc="Explore with gSDE.")
     sde_sample_freq: Integer = setting(default=-1, doc="Steps between draws of gSDE's noise, or -1 for once a rollout.")
     max_grad_norm: Limit | None = unused(None)
+    actor_rate_factor: NonNegative = unused(1.0)
 
     def update(self, batch: Batch) -> Stats:
         networks = self.policy.networks()
@@ -54,12 +65,12 @@ class NPG(PolicyGradientAlgorithm):
         if self.sub_sampling_factor > 1:
             rows = self.rng.permutation(len(A))[:: self.sub_sampling_factor]
             sampled_F = Fisher(actor.linearize(take(S, rows)), distribution)
-        precondition = None
+        damping, precondition = self._damping(actor, g), None
         if self.kfac:
-            precondition = kronecker_preconditioner(actor, π, distribution.score(π.outputs, A), self.cg_damping)
+            precondition = kronecker_preconditioner(actor, π, distribution.score(π.outputs, A), damping)
 
         def damped_F(v: Array) -> Array:
-            return sampled_F.product(v) + self.cg_damping * v
+            return sampled_F.product(v) + damping * v
 
         x = self.solve(damped_F, g, precondition)
         Fx = sampled_F.product(x)
@@ -68,7 +79,7 @@ class NPG(PolicyGradientAlgorithm):
             α = self.value_of(self.step_size)
         else:
             α = math.sqrt(self.value_of(self.target_kl) / unit_kl) if unit_kl > 0 else 0.0
-        residual = norm(g - Fx - self.cg_damping * x) / norm(precise(g)) if unit_kl > 0 else 0.0
+        residual = norm(g - Fx - damping * x) / norm(precise(g)) if unit_kl > 0 else 0.0
         α, kl = self._step(actor, S, π.outputs, α, x)
         return {
             "step_size": α, "step_skipped": int(α == 0), "predicted_kl": α**2 * unit_kl, "measured_kl": kl,
@@ -76,8 +87,25 @@ class NPG(PolicyGradientAlgorithm):
         }  # fmt: skip
 
     def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
-        """x with (F + cg_damping·I) x = g, from that matrix's `product` with a vector. A subclass may differ."""
+        """x with (F + damping) x = g, from that matrix's `product` with a vector. A subclass may differ."""
         return conjugate_gradient(product, g, self.cg_max_steps, precondition)
+
+    def _damping(self, actor: Network, g: Array) -> Array:
+        """The diagonal that is added to F. A step of fixed KL moves the mean in proportion to σ, so σ must last."""
+        damping, log_std = 0 * g + self.cg_damping, None if self.use_sde else getattr(self.policy, "log_std", None)
+        for parameter, own, slope in zip(actor.parameters, actor.split(damping), actor.split(g), strict=True):
+            if parameter is log_std:
+                shortfall = (BRAKED_STD / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
+                own += self.std_damping * shortfall**2 * (slope < 0)
+        return damping
+
+    def _is_frozen(self) -> bool:
+        return False  # `learning_rate` is only the critic's.
+
+    def _units_kl(self) -> tuple[float, float]:
+        if self.step_size is not None:
+            return super()._units_kl()
+        return self.value_of(self.target_kl) / 10, self.value_of(self.target_kl) / 2
 
     def _step(self, actor: Network, S: Observations, outputs: Array, α: float, x: Array) -> tuple[float, float]:
         """θ ← θ + αx, unless the measured KL shows that its prediction failed. Returns the α taken, and that KL."""

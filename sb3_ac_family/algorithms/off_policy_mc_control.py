@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ac_family.checks import Flag, Frequency
+from sb3_ac_family.checks import Count, Flag, Frequency
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OffPolicy
@@ -27,6 +27,9 @@ class OffPolicyMCControl(TabularControl, OffPolicy):
     weighted: Flag = setting(default=True, fixed=True, doc="Divide by the sum of the weights, not by their number.")
     reread_greedy: Flag = setting(
         default=False, doc="As in the book, judge each action by Q as just updated, not as it was when it was taken."
+    )
+    max_episode_steps: Count | None = setting(  # type: ignore[assignment]
+        default=None, doc="Cut the return of a longer episode here. None means 50 if cut returns are completed."
     )
     skip_untried: Flag = True
     train_freq: Frequency = 64
@@ -65,6 +68,10 @@ class OffPolicyMCControl(TabularControl, OffPolicy):
                 if t == start or (self.weighted and not is_greedy):
                     break
                 log_W[t - 1] = log_W[t] - np.log(b[t]) if is_greedy else -np.inf  # W ← W / b(A|S), or 0
+
+    def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
+        """Only an episode's greedy tail is learned from, so the early steps of a long one would never count."""
+        return self._clock.as_long_as(self.max_episode_steps or (50 if self.bootstrap_truncated else 10_000))
 
     def _build(self) -> None:
         super()._build()

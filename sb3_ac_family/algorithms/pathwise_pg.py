@@ -4,6 +4,7 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate
 from sb3_ac_family.core.algorithm import Stats, copy_dicts
@@ -16,6 +17,8 @@ from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.policies.pathwise import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.spaces.observations import Observations
 
+FALLING_RATE = LinearSchedule(2e-3, 2e-4, 1.0)
+"""At a constant rate the policy dips now and then, and training may end in a dip."""
 UNITS_INTERVAL = 100
 """The standard units follow the data only at a target update, and at most once in each span of so many steps."""
 
@@ -29,7 +32,7 @@ class PathwisePG(ReplayAlgorithm):
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
     default_timesteps = 50_000
 
-    learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critics.")  # type: ignore[assignment]
+    learning_rate: Rate = setting(default=FALLING_RATE, doc="Of the actor and the critics.")  # type: ignore[assignment]
     target_update_interval: Count | None = setting(
         default=None, doc="Gradient steps between updates of the targets. None means 100, or 1 if `tau` is below 1."
     )
@@ -99,7 +102,7 @@ class PathwisePG(ReplayAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         networks, stats = self.policy.networks(), {}
-        interval = self.target_update_interval or (100 if self.tau == 1 else 1)
+        interval = self._target_interval()
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
         if self._n_updates == 0:
             self._adapt_units(networks)
@@ -114,8 +117,11 @@ class PathwisePG(ReplayAlgorithm):
             stats["std"] = float(self.actor.log_std.detach().exp().mean())
         self._record(stats)
 
+    def _target_interval(self) -> int:
+        return self.target_update_interval or (100 if self.tau == 1 else 1)
+
     def _adapt_units(self, networks: Networks) -> None:
-        if self.policy.standardize:
+        if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
             batch = self.sample(4 * self.batch_size)
             values = networks.critic((batch.observations, batch.actions))
             self.policy.adapt_units(batch.observations, self._targets(networks, batch), values)
@@ -128,7 +134,7 @@ class PathwisePG(ReplayAlgorithm):
     def _build(self) -> None:
         if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MlpPolicy)):
             raise ValueError(f"policy must be a name or a subclass of PathwisePG's MlpPolicy, got {self.policy_class}")
-        self.target_update_interval = self.target_update_interval or (100 if self.tau == 1 else 1)
+        self.target_update_interval = self._target_interval()
         arguments = copy_dicts(self.policy_defaults | (self.policy_kwargs or {}))
         self.policy = self.policy_class(
             self.observation_space, self.action_space, self.lr_schedule, stochastic=self.stochastic_actor, **arguments

@@ -20,7 +20,7 @@ class QActorCritic(PolicyGradientAlgorithm):
 
     baseline: Flag = setting(default=True, doc="Subtract V(s). Otherwise Ψ = Q(s, a).")
     dueling: Flag = setting(default=True, doc="Q = V + A(s, a) − E_π A. Otherwise Q stands alone, as in the textbook.")
-    gae_lambda: Fraction = setting(default=0.97, doc="λ of the critics' target: 0 is one-step TD, and 1 the return.")
+    gae_lambda: Fraction = setting(default=0.9, doc="λ of the critics' target: 0 is one-step TD, and 1 the return.")
     n_critic_updates: Count = setting(default=4, doc="Steps of the critics on each rollout.")
     normalize_advantage: Flag = setting(
         default=True, doc="Scale the weights of each update to a root mean square of 1."
@@ -29,6 +29,9 @@ class QActorCritic(PolicyGradientAlgorithm):
         default=1.0, doc="How hard a Box action's mean is pulled back inside the bounds, relative to the size of Ψ."
     )
     n_steps: Count = 256
+    actor_rate_factor: NonNegative | None = setting(  # type: ignore[assignment]
+        default=None, doc="The actor's rate, as a multiple of `learning_rate`. None means 0.3 for Box actions, else 1."
+    )
 
     policy: QPolicy = state()
 
@@ -50,6 +53,10 @@ class QActorCritic(PolicyGradientAlgorithm):
         # Q of the executed action is flat beyond the bounds, so nothing else would bring a mean back from there.
         self.ascend(S, A, Ψ, restraint=self.saturation_penalty * root_mean_square(Ψ))
         return {"q_loss": root_mean_square(Q - G) ** 2}
+
+    def _check_combination(self) -> None:
+        if self.actor_rate_factor is None:
+            self.actor_rate_factor = 0.3 if self.policy.action_codec.is_box else 1.0
 
     def train(self) -> None:
         if self.trajectory.edited == {"advantages"}:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Count, Flag, Fraction
+from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, state, unused
@@ -36,6 +36,8 @@ class REINFORCE(PolicyGradientAlgorithm):
     normalize_advantage: Flag = setting(default=False, doc="Standardise the weights of each update.")
     n_steps: Count = setting(default=512, doc="Steps from each env between updates, which use the episodes that ended.")
     n_critic_updates: Count = setting(default=2, doc="Passes of the learned baseline over each update's episodes.")
+    learning_rate: Rate = 2e-3
+    actor_rate_factor: NonNegative = 0.5
     gae_lambda: Fraction = unused(1.0)
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
@@ -63,14 +65,14 @@ class REINFORCE(PolicyGradientAlgorithm):
         if self.discount_weights:
             Ψ *= self.gamma**episodes.times
         # A sum over steps, divided by a constant: a mean over them would favour short episodes.
-        self.ascend(S, A, Ψ * (len(Ψ) / (self.n_steps * self.n_envs)))
+        self.ascend(S, A, Ψ * (len(Ψ) / (self.n_steps * self.n_envs)), of_rewards=not self.normalize_advantage)
         return describe_critic(b, G) if isinstance(b, np.ndarray) else {}
 
     def train(self) -> None:
         self._refuse_edited_estimates()
         if episodes := self._assembler.add(self.trajectory):
-            self._start_update(episodes.observations)
-            self._record(self._describe_policy() | self.update(episodes))
+            with self._updating(episodes.observations, episodes.returns(self.gamma)):
+                self._record(self._describe_policy() | self.update(episodes))
 
     @property
     def _learns_values(self) -> bool:

@@ -1,17 +1,22 @@
 """Actor-critic with eligibility traces, as in section 13.6 of Sutton and Barto."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Count, Flag, Fraction, Limit, Rate
+from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.collector import Infos
 from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, take, to_numpy, weighted_sum
+from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.nets.network import Network
+from sb3_ac_family.nets.units import Standardize
+from sb3_ac_family.policies.units import follow_returns
 from sb3_ac_family.spaces.observations import Observations
 
 
@@ -35,6 +40,7 @@ class Traces:
     discounts: Array
     """The book's I."""
     ones: Array
+    """The gradient at V itself, kept to save an allocation at each step."""
 
 
 class TDLambdaActorCritic(PolicyGradientAlgorithm):
@@ -53,12 +59,14 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     discount_weights: Flag = setting(default=False, doc="Keep the book's factor I = γᵗ in the actor's trace.")
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each step's two update directions to this length.")
     n_steps: Count = unused(256)  # The steps that a line of the log covers.
+    actor_rate_factor: NonNegative = unused(1.0)
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
 
     _traces: Traces | None = state(None)
+    _is_first_rollout: bool = state(False)
 
-    def update(self, step: Step) -> tuple[Array, Array]:  # type: ignore[override]
+    def update(self, step: Step, moves_actor: bool = True) -> tuple[Array, Array]:  # type: ignore[override]
         """Returns V(s) and δ."""
         networks, distribution = self.policy.networks(), self.policy.distribution
         π, V = networks.actor.linearize(step.observations), networks.critic.linearize(step.observations)
@@ -72,14 +80,14 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         if self.discount_weights:
             z.discounts *= self.gamma
 
-        mean_δ = δ / len(δ)
-        ascent = weighted_sum(mean_δ, z.actor)
+        unit = self.value_unit  # Both steps count in standard units of value.
+        mean_δ = δ / (len(δ) * unit)
+        δz_critic, δz_actor = weighted_sum(mean_δ / unit, z.critic), weighted_sum(mean_δ, z.actor)
         if ent_coef := self.value_of(self.ent_coef):
-            ascent += π.gradient(ent_coef / len(δ) * distribution.entropy_gradient(π.outputs))
-        self._move(
-            networks, networks.critic, self.critic_learning_rate, weighted_sum(mean_δ, z.critic)
-        )  # w ← w + αʷ δ zʷ
-        self._move(networks, networks.actor, self.lr_schedule, ascent)  # θ ← θ + αᶿ δ zᶿ
+            δz_actor += π.gradient(ent_coef / (len(δ) * unit) * distribution.entropy_gradient(π.outputs))
+        self._move(networks, networks.critic, self.critic_learning_rate, δz_critic)  # w ← w + αʷ δ zʷ
+        if moves_actor:
+            self._move(networks, networks.actor, self.lr_schedule, δz_actor)  # θ ← θ + αᶿ δ zᶿ
         return V.outputs[:, 0], δ
 
     def _move(self, networks: Networks, network: Network, rate: Any, direction: Array) -> None:
@@ -97,6 +105,24 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
 
     def _after_step(self, new_obs: Any, infos: Infos) -> None:
         rollout, row = self.trajectory, self.trajectory.pos - 1
+        rollout.note("R", rollout.rewards[row], row)
+        if row == 0:
+            self._is_first_rollout = self._lacks_statistics()
+        if not self._is_first_rollout:
+            self._learn_from(row)
+
+    def _lacks_statistics(self) -> bool:
+        return self.policy.needs_first_units and any(isinstance(part, Standardize) for part in self.policy.modules())
+
+    def _collect_rollout(self, callback: BaseCallback) -> bool:
+        assert self.env is not None
+        n_steps = math.ceil(self.n_steps / self.n_envs) if self._lacks_statistics() else self.n_steps
+        return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps)
+
+    def _learn_from(self, row: int, moves_actor: bool = True) -> None:
+        rollout = self.trajectory
+        if self.policy.needs_value_unit:
+            follow_returns(self.policy, rollout.rewards[row])
         ended = rollout.dones[row].nonzero()[0].tolist()
         discounts = np.array([self.gamma] * self.n_envs, np.float32)
         for env in ended:
@@ -106,25 +132,40 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         networks = self.policy.networks(checked=False)
 
         self._current_progress_remaining = 1 - (self.num_timesteps - self.n_envs) / self._total_timesteps
-        values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))))
+        values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))), moves_actor)
         self._n_updates += 1
         rollout.note("V", to_numpy(values), row)
         rollout.note("δ", to_numpy(δ), row)
-        rollout.note("R", rollout.rewards[row], row)
         if ended and (z := self._traces):
             z.critic[ended], z.actor[ended], z.discounts[ended] = 0, 0, 1
 
     def train(self) -> None:
-        """The updates were made as the steps came, so only batch norm and the log are left."""
+        """The updates were made as the steps came, but a new policy's first rollout gives it its units first."""
         rollout, notes = self.trajectory, self.trajectory.notes
+        observations, is_new = merge_envs(rollout.observations), self._is_first_rollout
         self._refuse_edited_estimates()
+        if is_new:
+            self._is_first_rollout = False
+            self._adapt_units(observations, discounted_sum(rollout.rewards, self.gamma * ~rollout.dones))
+            for row in range(rollout.pos):  # An actor that moved would no longer be the one that took these steps.
+                self._learn_from(row, moves_actor=False)
         if not np.array_equal(notes["R"], rollout.rewards):
             raise ValueError(
                 "TDLambdaActorCritic learns from each step as it comes, so a later change to rollout_buffer.rewards "
                 "cannot count. Change locals['rewards'] in the callback's _on_step."
             )
-        self._start_update(merge_envs(rollout.observations), count=0)
+        self._start_update(observations, count=0)
         self._record(self._describe_policy() | describe_critic(notes["V"], notes["V"] + notes["δ"]))
+        if not is_new and self._units_are_due(rollout.rewards.size):
+            self._adapt_units(observations, notes["V"] + notes["δ"])
+
+    def _on_stop(self) -> None:
+        if self._is_first_rollout:
+            self.trajectory.close()
+            self.train()
+
+    def _is_frozen(self) -> bool:
+        return super()._is_frozen() or self.value_of(self.critic_learning_rate) == 0
 
     def _forget_episodes(self) -> None:
         self._traces = None

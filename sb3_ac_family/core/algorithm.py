@@ -45,8 +45,7 @@ class FamilyAlgorithm(Saveable):
     default_timesteps: ClassVar[int] = 100_000
     default_log_interval: ClassVar[int] = 1
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
-    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
-    """These may also be the parts of a Dict or a Tuple."""
+    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (*SIMPLE_SPACES, spaces.Dict, spaces.Tuple)
     sb3_arguments: ClassVar[dict[str, Any]]
     """What SB3's base is given, where no setting has the name."""
 
@@ -98,7 +97,7 @@ class FamilyAlgorithm(Saveable):
     def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         """Raise `AssertionError` for actions and `ValueError` for observations that the algorithm cannot serve."""
         require_actions(cls.__name__, action_space, cls.action_spaces)
-        require_observations(cls.__name__, observation_space, cls.observation_spaces)
+        require_observations(cls.__name__, observation_space, SIMPLE_SPACES)
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

@@ -1,30 +1,38 @@
-"""The base of the on-policy algorithms with networks: how they act, and the steps that their updates are made of."""
+"""The base of the on-policy algorithms with networks: the steps that their updates are made of."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch as th
-from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import explained_variance, obs_as_tensor
+from stable_baselines3.common.utils import explained_variance
 
-from sb3_ac_family.checks import Flag, Fraction, Integer, Limit, NonNegative, Rate
-from sb3_ac_family.core.algorithm import Stats, copy_dicts
-from sb3_ac_family.core.sb3_bases import OnPolicy
+from sb3_ac_family.checks import Limit, NonNegative, Rate
+from sb3_ac_family.core.actor_critic import ActorCriticAlgorithm
+from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.declarations import setting, state, unused
-from sb3_ac_family.experience.collector import Actor, Infos, Locals
 from sb3_ac_family.experience.rollout import ESTIMATES, Rollout
-from sb3_ac_family.maths.arrays import Array, like, map_arrays, merge_envs, take, to_numpy
+from sb3_ac_family.maths.arrays import (
+    Array,
+    like,
+    merge_envs,
+    n_rows,
+    take,
+    to_numpy,
+)
 from sb3_ac_family.maths.distributions import Gaussian
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.nets.units import ValueUnit
-from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy, extended
 from sb3_ac_family.policies.agreement import require_one_function
-from sb3_ac_family.spaces.actions import FIRST_LOG_STD, ActionCodec
+from sb3_ac_family.policies.units import follow_observations, follow_returns
 from sb3_ac_family.spaces.observations import Observations
+
+UNITS_STEPS, FIRST_BATCHES = 1024, 16
+"""The standard units follow each of a policy's first batches, and after those one batch in so many steps."""
+UNITS_KL = 1e-3
+"""The KL divergence by which a move of the units may change the policy."""
 
 
 class Batch(NamedTuple):
@@ -37,29 +45,18 @@ class Batch(NamedTuple):
     """The λ-returns: the advantages plus V."""
 
 
-class PolicyGradientAlgorithm(OnPolicy):
+class PolicyGradientAlgorithm(ActorCriticAlgorithm):
     """Collects a rollout, and hands it to `update`, which a subclass writes."""
 
-    policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
-    policy_extension: ClassVar[type[MlpPolicy]] = MlpPolicy
+    earlier_defaults: ClassVar[dict[str, Any]] = {"actor_rate_factor": 1.0}
 
     learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critic.")  # type: ignore[assignment]
-    gae_lambda: Fraction = setting(default=0.95, doc="λ of the advantage estimate.")
+    actor_rate_factor: NonNegative = setting(default=1.0, doc="The actor's rate, as a multiple of `learning_rate`.")
     ent_coef: Rate = setting(default=0.0, doc="Weight of the entropy bonus.")  # type: ignore[assignment]
     max_grad_norm: Limit | None = setting(default=None, doc="Clip the actor's gradient to this length.")  # type: ignore[assignment]
-    rollout_buffer_class: type[RolloutBuffer] | None = setting(
-        default=None, doc="A subclass of SB3's `RolloutBuffer`, to store the steps and estimate the advantages."
-    )
-    rollout_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
     vf_coef: NonNegative = unused(1.0)
-    use_sde: Flag = unused(False)
-    sde_sample_freq: Integer = unused(-1)
 
-    policy: MlpPolicy = state()
-    trajectory: Rollout = state()
-    policy_defaults: dict[str, Any] = state(saved=True)
-    """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
-    _users_buffer: RolloutBuffer | None = state(None)
+    _rows_since_units: int = state(0)
 
     # What a subclass writes, may change, and builds on
 
@@ -85,11 +82,32 @@ class PolicyGradientAlgorithm(OnPolicy):
             ascent -= restraint * distribution.excess(z)
         return actor.gradient(ascent / len(z))
 
-    def ascend(self, observations: Observations, actions: Array, weights: Array, restraint: float = 0.0) -> None:
-        """Take one step of the optimiser up that gradient."""
+    def ascend(
+        self,
+        observations: Observations,
+        actions: Array,
+        weights: Array,
+        restraint: float = 0.0,
+        of_rewards: bool = False,
+    ) -> None:
+        """Take one step of the optimiser up that gradient, in standard units if the weights are rewards."""
         networks = self.policy.networks()
         g = self.policy_gradient(networks.actor.linearize(observations), actions, weights, restraint)
-        networks.descent(self.policy.optimizer, networks.actor).step(-g, max_norm=self.max_grad_norm)
+        descent = networks.descent(self.policy.optimizer, networks.actor)
+        descent.step(
+            g / (-self.value_unit if of_rewards else -1.0),
+            max_norm=self.max_grad_norm,
+            rate_factor=self.actor_rate_factor,
+        )
+
+    @property
+    def value_unit(self) -> float:
+        """The running size of the returns, or 1 if the policy does not standardise."""
+        return float(getattr(self.policy.value_net, "unit", 1.0)) or 1.0
+
+    def value_gradient(self, V: Linearization, targets: Array) -> Array:
+        """Of the mean of (V(s) − target)², in standard units."""
+        return V.gradient((V.outputs - like(targets, V.outputs)[:, None]) * (2 / len(targets) / self.value_unit**2))
 
     def fit_values(
         self,
@@ -104,10 +122,10 @@ class PolicyGradientAlgorithm(OnPolicy):
         critic = critic or networks.critic
         descent, targets = networks.descent(self.policy.optimizer, critic), critic.own(targets)
         with ValueUnit([self.policy.value_net]).suited_to(targets) as unit:
-            scaled = (targets / unit).reshape(-1, 1)
+            # A head that keeps a unit of its own still outputs values. Any other now outputs them divided by `unit`.
+            scaled = targets * (self.value_unit / unit)
             for rows in self._batches(len(scaled), n_epochs, batch_size):
-                V = critic.linearize(take(observations, rows))
-                descent.step(V.gradient((V.outputs - scaled[rows]) * (2 / len(V.outputs))))
+                descent.step(self.value_gradient(critic.linearize(take(observations, rows)), scaled[rows]))
 
     def _batches(self, n_rows: int, n_epochs: int, batch_size: int | None) -> Iterable[Any]:
         for _ in range(n_epochs):
@@ -122,8 +140,39 @@ class PolicyGradientAlgorithm(OnPolicy):
         """Make one update from `rollout_buffer`, and log it."""
         batch = self._batch()
         stats = self._describe_rollout()
-        self._start_update(batch.observations)
-        self._record(stats | (self.update(batch) or {}))
+        with self._updating(batch.observations, batch.returns):
+            self._record(stats | (self.update(batch) or {}))
+
+    @contextmanager
+    def _updating(self, observations: Observations, returns: Array) -> Iterator[None]:
+        """What surrounds an update. The units move after it, so that it finds the policy that acted."""
+        if is_new := self.policy.needs_first_units:
+            self._adapt_units(observations, returns)
+        elif self.policy.needs_value_unit:
+            follow_returns(self.policy, returns)
+        self._start_update(observations)
+        yield
+        if not is_new and self._units_are_due(n_rows(observations)):
+            self._adapt_units(observations, returns)
+
+    def _units_are_due(self, n_new_rows: int) -> bool:
+        if not self.policy.standardize or self._is_frozen():
+            return False
+        self._rows_since_units += n_new_rows
+        return self._rows_since_units >= UNITS_STEPS or float(self.policy.n_unit_batches) < FIRST_BATCHES
+
+    def _is_frozen(self) -> bool:
+        """Whether a rate of 0 says that the policy is to stay as it is."""
+        return self.value_of(self.lr_schedule) * self.actor_rate_factor == 0
+
+    def _units_kl(self) -> tuple[float, float]:
+        """The `drift_kl` and the `limit_kl` of `follow_observations`."""
+        return UNITS_KL, math.inf
+
+    def _adapt_units(self, observations: Observations, returns: Array) -> None:
+        self._rows_since_units = 0
+        follow_observations(self.policy, observations, *self._units_kl())
+        follow_returns(self.policy, returns)
 
     def _batch(self) -> Batch:
         rollout = self.trajectory
@@ -141,7 +190,7 @@ class PolicyGradientAlgorithm(OnPolicy):
         self._n_updates += count
 
     def _refuse_edited_estimates(self) -> None:
-        if self.trajectory.estimates_were_edited:
+        if self.trajectory.edited:
             raise ValueError(
                 f"{type(self).__name__} does not learn from the values, advantages or returns of rollout_buffer, so "
                 "changing them would do nothing. Change the rewards."
@@ -157,138 +206,6 @@ class PolicyGradientAlgorithm(OnPolicy):
         if isinstance(distribution, Gaussian):
             stats["std"] = float(np.exp(distribution.split(outputs)[1]).mean())
         return stats
-
-    # Building
-
-    def _choose_defaults(self) -> None:
-        # gSDE sums its noise over the last hidden layer, so each term must be smaller.
-        log_std = -2.5 if self.use_sde else FIRST_LOG_STD
-        self.policy_defaults = {"share_features_extractor": False, "log_std_init": log_std, "even_bins": True}
-        if "optimizer_class" not in (self.policy_kwargs or {}):
-            self.policy_defaults["optimizer_kwargs"] = {"eps": 1e-5, "fused": True}
-
-    def _build(self) -> None:
-        arguments = copy_dicts(self.policy_defaults | (self.policy_kwargs or {}))
-        if not arguments.pop("even_bins", False) and ActionCodec(self.action_space).has_bins:
-            arguments["even_bins"] = False
-        kind = extended(self.policy_class, self.policy_extension)
-        policy = kind(self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **arguments)
-        for parameter in policy.value_net.parameters() if isinstance(policy.value_net, th.nn.Linear) else ():
-            th.nn.init.zeros_(parameter)  # V starts at 0, which is in proportion to rewards of any size.
-        self.policy = policy.to(self.device)
-        self._new_rollout()
-        self._forget_episodes()
-
-    def _forget_episodes(self) -> None:
-        """Drop what is carried from one rollout to the next for the episodes under way."""
-
-    def _new_rollout(self) -> None:
-        self.trajectory = Rollout(self)
-        self.trajectory.resize(self.n_steps)
-        self._renew_users_buffer()
-
-    def _renew_users_buffer(self) -> None:
-        kind, buffer, rollout = self.rollout_buffer_class, self._users_buffer, self.trajectory
-        if kind is None:
-            self._users_buffer = None
-        elif type(buffer) is kind and (buffer.buffer_size, buffer.n_envs) == rollout.dones.shape:
-            buffer.reset()
-        else:
-            options = {"gamma": self.gamma, "gae_lambda": self.gae_lambda} | (self.rollout_buffer_kwargs or {})
-            self._users_buffer = rollout.sb3_buffer(kind, **options)
-
-    def _on_setting_changed(self, name: str) -> None:
-        super()._on_setting_changed(name)
-        if name in ("gamma", "gae_lambda") and self._users_buffer is not None:
-            setattr(self._users_buffer, name, getattr(self, name))
-
-    @property
-    def rollout_buffer(self) -> Any:
-        return self.trajectory if self._users_buffer is None else self._users_buffer
-
-    @rollout_buffer.setter
-    def rollout_buffer(self, buffer: RolloutBuffer) -> None:
-        self.rollout_buffer_class, self._users_buffer = type(buffer), buffer
-
-    # Collecting
-
-    @contextmanager
-    def _learning(self, callback: BaseCallback) -> Iterator[None]:
-        self.policy.forget_networks()
-        require_one_function(self.policy, self._last_obs)
-        yield
-
-    def _open_rollout(self, n_steps: int) -> Rollout:
-        if self.trajectory.policy is not self.policy:
-            self._new_rollout()
-        rollout = super()._open_rollout(n_steps)
-        if rollout.pos == 0 or self.rollout_buffer.buffer_size != rollout.buffer_size:
-            self._renew_users_buffer()
-        return rollout
-
-    def _on_env_reset(self) -> None:
-        super()._on_env_reset()
-        self._forget_episodes()
-        self.rollout_buffer.reset()
-
-    def _actor(self) -> Actor:
-        policy, rollout = self.policy, self.trajectory
-        if rollout.pos == 0:
-            rollout.first_starts = np.array(self._last_episode_starts)
-        actor, sample, decode, first = policy.networks().actor, policy.distribution.sample, policy.decode, rollout.pos
-
-        def act_with_sde(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
-            if rollout.pos == first or (self.sde_sample_freq > 0 and rollout.pos % self.sde_sample_freq == 0):
-                with th.no_grad():
-                    policy.reset_noise(rollout.n_envs)
-            outputs, choices = policy.sample_with_sde(observations)
-            rollout.note("outputs", outputs)
-            return choices, decode(choices)
-
-        if self.use_sde:
-            return act_with_sde
-        noise = policy.distribution.noise(self.rng, (rollout.buffer_size, rollout.n_envs))
-
-        def act(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
-            outputs = to_numpy(actor.evaluate(observations))
-            rollout.note("outputs", outputs)
-            choices = sample(outputs, noise[rollout.pos])
-            return choices, decode(choices)
-
-        return act
-
-    def _after_step(self, new_obs: Any, infos: Infos) -> None:
-        if self._users_buffer is not None:
-            self.trajectory.hand_steps_to(self._users_buffer)
-
-    def _after_rollout(self) -> None:
-        if self._users_buffer is not None:
-            self.trajectory.hand_steps_to(self._users_buffer)
-            self._users_buffer.compute_returns_and_advantage(self._present_values(), self.trajectory.dones[-1])
-
-    def _present_values(self) -> th.Tensor:
-        values = self.trajectory.evaluate(take(self.trajectory.all_observations, self.trajectory.pos))
-        return th.as_tensor(values[:, None], dtype=th.float32, device=self.policy.device)
-
-    def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
-        """As in SB3, they are of the step under way, except that at a rollout's end `values` is V of what follows."""
-
-        def step() -> int:
-            return min(self.trajectory.pos, self.trajectory.buffer_size - 1)
-
-        def log_probs() -> th.Tensor:
-            log_probs = self.policy.log_probs(self.trajectory.notes["outputs"][step()], seen["buffer_actions"])
-            return th.as_tensor(log_probs, dtype=th.float32, device=self.policy.device)
-
-        def obs_tensor() -> Any:
-            observations = map_arrays(np.copy, take(self.trajectory.all_observations, step()))
-            return obs_as_tensor(observations, self.policy.device)
-
-        def actions() -> np.ndarray:
-            return self.policy.unclipped(seen["buffer_actions"]).reshape(seen["clipped_actions"].shape)
-
-        unclipped = {"actions": actions} if self.policy.action_codec.is_box else {}
-        return {"obs_tensor": obs_tensor, "values": self._present_values, "log_probs": log_probs} | unclipped
 
 
 def describe_critic(values: Array, targets: Array) -> Stats:

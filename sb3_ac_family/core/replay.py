@@ -244,7 +244,7 @@ class ReplayAlgorithm(OffPolicy):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same in [−1, 1]. They are uniform until there is something to act on."""
-        if self._n_updates == 0 and self.num_timesteps < learning_starts:
+        if self._n_updates == 0 and self.num_timesteps <= learning_starts:
             actions = self.rng.uniform(-1, 1, (n_envs, spaces.flatdim(self.action_space)))
         else:
             actions = self.explore(self.policy.encode(self._last_obs))

@@ -26,7 +26,7 @@ from sb3_ac_family.experience.env_copies import EnvParts
 from sb3_ac_family.maths.arrays import n_rows
 from sb3_ac_family.policies.moved import moved_modules
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 File = str | Path | io.BufferedIOBase
 
 
@@ -35,6 +35,8 @@ class Saveable(Collector):
 
     algorithm_name: ClassVar[str]
     """Written into saved files, so that a user's subclass and its parent open each other's."""
+    earlier_defaults: ClassVar[dict[str, Any]] = {}
+    """What the releases did whose files lack these settings."""
 
     format_version: int = state(saved=True)
     """Only a model that has been saved or loaded has one."""
@@ -80,7 +82,8 @@ class Saveable(Collector):
         """Load as SB3 does, and check the file's algorithm, its format version and every hyperparameter."""
         known = cls._keywords() | inspect.signature(BaseAlgorithm.load).parameters.keys()
         checks.refuse_unknown(f"{cls.__name__}.load", kwargs, known)
-        check_saved_model(path, cls.algorithm_name)
+        saved = check_saved_model(path, cls.algorithm_name)
+        kwargs = {name: value for name, value in cls.earlier_defaults.items() if name not in saved} | kwargs
         names = {keyword: item.name for keyword, item in cls.keywords().items()}
         with moved_modules():
             model = super().load(path, env, device, *args, **{names.get(key, key): kwargs[key] for key in kwargs})
@@ -123,8 +126,8 @@ def safe_destination(path: File, suffix: str) -> Iterator[io.BufferedIOBase]:
         yield file
 
 
-def check_saved_model(path: File, algorithm_name: str) -> None:
-    """Refuse a file of another algorithm or a later format. This reads only JSON, so it runs no pickled code."""
+def check_saved_model(path: File, algorithm_name: str) -> dict[str, Any]:
+    """Refuse a file of another algorithm or a later format, or return its JSON. It runs no pickled code."""
     file = open_path(path, "r", suffix="zip")
     try:
         with zipfile.ZipFile(file) as archive:
@@ -149,3 +152,4 @@ def check_saved_model(path: File, algorithm_name: str) -> None:
             f"{path} has format version {data['format_version']}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade sb3-ac-family."
         )
+    return data

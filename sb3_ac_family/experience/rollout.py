@@ -92,10 +92,6 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         """The names of the estimates that someone has changed."""
         return {name for name, array in self._kept.items() if not np.array_equal(array, self._as_computed[name])}
 
-    @property
-    def estimates_were_edited(self) -> bool:
-        return bool(self.edited)
-
     def _estimates(self) -> dict[str, np.ndarray]:
         """They are computed again when steps, rewards, γ or λ have changed, unless someone has put in their own."""
         basis = self._as_computed

@@ -23,7 +23,7 @@ class Descent:
     """
 
     def __init__(self, optimizer: th.optim.Optimizer, networks: Sequence[Network]) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._first = optimizer, networks[0]
         self._parameters = list(dict.fromkeys(p for network in networks for p in network.parameters))
         self._sizes = [parameter.numel() for parameter in self._parameters]
         self._places: list[np.ndarray] = []
@@ -33,8 +33,11 @@ class Descent:
             self._places = [np.r_[(slice(0), *(slice(*spans[p]) for p in net.parameters))] for net in networks]
         self._adam: NumpyAdam | None = None
 
-    def step(self, *gradients: Array, max_norm: float | None = None) -> None:
-        """Take one step, given the gradient of a loss for each network, with their sum clipped to `max_norm`."""
+    def step(self, *gradients: Array, max_norm: float | None = None, rate_factor: float = 1.0) -> None:
+        """Take one step, given the gradient of a loss for each network, with their sum clipped to `max_norm`.
+
+        The first network's rate is `rate_factor` times the optimiser's.
+        """
         total = self._summed(gradients)
         length = norm(total)
         if not math.isfinite(length):
@@ -42,12 +45,15 @@ class Descent:
         if max_norm is not None and length > max_norm:
             total = total * (max_norm / length)
         if isinstance(total, np.ndarray) and (adam := self.numpy_adam()):
-            adam.step(total)
+            adam.step(total, rate_factor, self._first.size)
             return
         self.optimizer.zero_grad()  # A gradient that someone else left would be applied too.
         for parameter, piece in zip(self._parameters, th.as_tensor(total).split(self._sizes), strict=True):
             parameter.grad = piece.view_as(parameter).to(parameter)
+        before = None if rate_factor == 1 or not self._first.size else self._first.get_vector()
         self.optimizer.step()
+        if before is not None:
+            self._first.set_vector(before + rate_factor * (self._first.get_vector() - before))
         for parameter in self._parameters:
             parameter.grad = None
 
@@ -111,7 +117,8 @@ class NumpyAdam:
         # Another process may be midway through counting a step of shared state.
         return self._is_shared or len(set(self._counts.tolist())) == 1
 
-    def step(self, gradient: np.ndarray) -> None:
+    def step(self, gradient: np.ndarray, rate_factor: float = 1.0, n_scaled: int = 0) -> None:
+        """The first `n_scaled` weights move `rate_factor` times as far."""
         group, mean, square, change = self._optimizer.param_groups[0], self._mean, self._square, self._change
         beta1, beta2 = group["betas"]
         self._counts += 1
@@ -123,6 +130,8 @@ class NumpyAdam:
         change += group["eps"] * correction
         np.divide(mean, change, out=change)
         change *= float(group["lr"]) * correction / (1 - beta1**count)
+        if rate_factor != 1:
+            change[:n_scaled] *= rate_factor
         for weights, piece in self._pairs:
             weights -= piece
 

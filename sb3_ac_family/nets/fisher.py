@@ -40,16 +40,21 @@ class Fisher:
         return max(total * size**2 / (2 * self._n_states), 0.0)
 
 
-def kronecker_preconditioner(network: Network, actor: Linearization, scores: np.ndarray, damping: float) -> LinearMap:
-    """K-FAC's approximation to v ↦ (F + damping·I)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
+def kronecker_preconditioner(
+    network: Network, actor: Linearization, scores: np.ndarray, diagonal: np.ndarray | float
+) -> LinearMap:
+    """K-FAC's approximation to v ↦ (F + diagonal)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
 
     Layers count as independent, and a linear layer's block as E[xxᵀ] ⊗ E[ggᵀ] for its input x and output gradient g.
     The network must be one that NumPy computes.
     """
     blocks: list[tuple[int, Callable[..., tuple[np.ndarray, ...]]]] = []
     chunks: list[Any] = list(actor.chunks())
+    pieces = network.split(np.broadcast_to(diagonal, network.size))
+    dampings = {parameter: float(piece.max()) for parameter, piece in zip(network.parameters, pieces, strict=True)}
     for steps in zip(*(chunk.backpropagate(scores[rows]) for rows, chunk in chunks), strict=True):
         layer, x, dy = steps[0][0], *(np.concatenate([step[part] for step in steps]) for part in (1, 2))
+        damping = dampings[layer.parameters[0]]
         if isinstance(layer, Linear):
             blocks.append((2, _linear_block(x, dy, damping)))
         else:

@@ -11,6 +11,8 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_ac_family.nets.units import ValueHead
+
 
 class Layer:
     """y = f(x; parameters), for a batch x of shape (rows, width)."""
@@ -240,6 +242,8 @@ def numpy_layers(parts: Iterable[nn.Module | th.Tensor]) -> list[Layer] | None:
             layers += inner
         elif type(part) is nn.LayerNorm and len(part.normalized_shape) == 1 and has_bias == part.elementwise_affine:
             layers += [Normalize(part), Gain(part)] if has_bias else [Normalize(part)]
+        elif type(part) is ValueHead:
+            layers += [Linear(part), Scale(part.unit.numpy())]
         elif type(part) in LAYERS and has_bias:
             layers.append(LAYERS[type(part)](part))
         else:

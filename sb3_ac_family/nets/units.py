@@ -1,7 +1,7 @@
 """Standard units for observations and values, so that one learning rate suits tasks of any scale."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,20 +12,20 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, precise, root_mean_square, to_numpy
+from sb3_ac_family.maths.arrays import Array, like, precise, root_mean_square, to_numpy
 
 CLIP = 10.0
 """A standardised observation lies within this many standard deviations of the mean."""
 
 
-def blend_weight(n_batches: th.Tensor) -> float:
+def blend_weight(n_batches: th.Tensor, least: float = 0.05) -> float:
     """Count one more batch and return its weight: a plain average at first, then one that forgets slowly."""
     n_batches += 1
-    return max(1 / max(float(n_batches), 1), 0.05)
+    return max(1 / max(float(n_batches), 1), least)
 
 
 class Standardize(nn.Module):
-    """(x − mean) / std, clipped. A component that has never varied reads 0."""
+    """(x − mean) / std, clipped. A component that has never varied reads 0. Before any batch, it passes x on."""
 
     mean: th.Tensor
     inverse_std: th.Tensor
@@ -38,26 +38,55 @@ class Standardize(nn.Module):
         self.register_buffer("n_batches", th.tensor(0.0))
 
     def forward(self, x: th.Tensor) -> th.Tensor:
-        return ((x - self.mean) * self.inverse_std).clamp(-CLIP, CLIP)
+        y = (x - self.mean) * self.inverse_std
+        return th.where(self.n_batches > 0, y.clamp(-CLIP, CLIP), y)
 
     def in_numpy(self) -> Callable[[np.ndarray], np.ndarray]:
-        mean, inverse_std = self.mean.numpy(), self.inverse_std.numpy()
+        # Rows of one, because NumPy is quickest on arrays of the same shape.
+        mean, inverse_std = self.mean.numpy()[None], self.inverse_std.numpy()[None]
+        n_batches = self.n_batches.numpy()
+        low, high = (np.full(mean.shape, bound, np.float32) for bound in (-CLIP, CLIP))
 
         def standardize(x: np.ndarray) -> np.ndarray:
             y = x.astype(np.float32, copy=False) - mean
             y *= inverse_std
-            return y.clip(-CLIP, CLIP, out=y)
+            return np.minimum(np.maximum(y, low, out=y), high, out=y) if n_batches.item() > 0 else y
 
         return standardize
 
-    def observe(self, batch: Array) -> None:
-        """Move the mean and the standard deviation toward those of a batch."""
-        x, weight = to_numpy(batch).astype(np.float32).astype(np.float64), blend_weight(self.n_batches)
-        mean, variance = self.mean.cpu().numpy(), _reciprocal(self.inverse_std.cpu().numpy()) ** 2
-        shift = x.mean(0) - mean
-        variance = (1 - weight) * (variance + weight * shift**2) + weight * x.var(0)
-        self.mean.copy_(th.as_tensor(x.mean(0) - (1 - weight) * shift))
-        self.inverse_std.copy_(th.as_tensor(_reciprocal(np.sqrt(variance))))
+    def observe(self, batch: Array, least_weight: float = 0.05, share: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+        """Move the mean and the standard deviation toward those of a batch, which has a `share` of its usual weight.
+
+        Returns a and c such that the former outputs are a·(new outputs) + c, flat. Where the batch is clipped
+        nothing gives that exactly, and they are the closest fit.
+        """
+        x = to_numpy(batch).astype(np.float32).astype(np.float64).reshape(len(batch), -1)
+        old_mean, old_inverse = (
+            to_numpy(buffer).astype(np.float64).ravel() for buffer in (self.mean, self.inverse_std)
+        )
+        counted = x
+        if share < 1:  # Values beyond the clip count as at it, so that the spread grows by a bounded factor.
+            reach = np.where(old_inverse > 0, CLIP * _reciprocal(old_inverse), np.inf)
+            counted = x.clip(old_mean - reach, old_mean + reach)
+        weight, centre = share * blend_weight(self.n_batches, least_weight), counted.mean(0)
+        shift = centre - old_mean
+        variance = (1 - weight) * (_reciprocal(old_inverse) ** 2 + weight * shift**2) + weight * counted.var(0)
+        mean = centre - (1 - weight) * shift
+        # A spread within the rounding of float32 is no spread.
+        inverse = _reciprocal(np.sqrt(variance) * (variance > (3e-7 * mean) ** 2))
+        self.mean.copy_(th.as_tensor(mean).view_as(self.mean))
+        self.inverse_std.copy_(th.as_tensor(inverse).view_as(self.mean))
+
+        mean = to_numpy(self.mean).astype(np.float64).ravel()
+        factor, offset = old_inverse * _reciprocal(inverse), (mean - old_mean) * old_inverse
+        extremes = np.stack([x.min(0), x.max(0)])
+        reach = np.maximum(abs(extremes - old_mean) * old_inverse, abs(extremes - mean) * inverse).max(0)
+        for column in np.flatnonzero(reach > CLIP):
+            old = ((x[:, column] - old_mean[column]) * old_inverse[column]).clip(-CLIP, CLIP)
+            new = ((x[:, column] - mean[column]) * inverse[column]).clip(-CLIP, CLIP)
+            factor[column] = np.cov(old, new, bias=True)[0, 1] / new.var() if new.var() > 1e-12 else 0.0
+            offset[column] = old.mean() - factor[column] * new.mean()
+        return factor, offset
 
 
 def _reciprocal(x: np.ndarray) -> np.ndarray:
@@ -89,11 +118,42 @@ class Standardized(BaseFeaturesExtractor):
     def in_numpy(self) -> Callable[[Any], Any]:
         """The standardising alone, without the extractor."""
         scalers = [scaler.in_numpy() for scaler in self.scalers]  # type: ignore[operator]
-        return lambda observations: self._scaled(observations, scalers)
+        return scalers[0] if self.keys == [None] else lambda observations: self._scaled(observations, scalers)
 
-    def observe(self, observations: Any) -> None:
+    def observe(self, observations: Any, readers: Collection[nn.Linear] = (), **weighting: float) -> None:
+        """Move the statistics toward those of a batch, and the layers `readers` so that their outputs stay the same."""
         for key, scaler in zip(self.keys, self.scalers, strict=True):
-            scaler.observe(observations if key is None else observations[key])  # type: ignore[operator]
+            batch, first = observations if key is None else observations[key], self._first_feature(key)
+            factor, offset = scaler.observe(batch, **weighting)  # type: ignore[operator]
+            for layer in readers:
+                weights = layer.weight.detach()[:, first : first + len(factor)]
+                layer.bias.detach().add_(weights @ like(offset, weights))
+                weights.mul_(like(factor, weights))
+
+    def _first_feature(self, key: Any) -> int:
+        first = 0
+        for name, part in getattr(self.extractor, "extractors", {}).items():
+            if name == key:
+                break
+            first += getattr(part, "features_dim", None) or spaces.flatdim(self._observation_space[name])  # type: ignore[index]
+        return first
+
+
+class ValueHead(nn.Linear):
+    """A critic's last layer, whose weights count in `unit`s of reward. Its outputs are in the env's units."""
+
+    unit: th.Tensor
+    n_batches: th.Tensor
+
+    def __init__(self, head: nn.Linear) -> None:
+        """It takes over the parameters of `head`."""
+        super().__init__(head.in_features, head.out_features, device="meta")
+        self.weight, self.bias = head.weight, head.bias
+        self.register_buffer("unit", th.tensor(1.0))
+        self.register_buffer("n_batches", th.tensor(0.0))
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        return self.unit * super().forward(features)
 
 
 class ValueUnit:
@@ -104,7 +164,8 @@ class ValueUnit:
     """
 
     def __init__(self, heads: Iterable[nn.Module], unit: th.Tensor | None = None) -> None:
-        self._heads, self._unit = list(heads), th.ones((), dtype=th.float64) if unit is None else unit
+        self._heads = list(heads)
+        self._unit = getattr(self._heads[0], "unit", th.ones((), dtype=th.float64)) if unit is None else unit
 
     def __float__(self) -> float:
         return float(self._unit)
@@ -126,9 +187,9 @@ class ValueUnit:
     @contextmanager
     def suited_to(self, targets: Array) -> Iterator[float]:
         """For the block, change to the power of two nearest the size of `targets`. Changing back is then exact."""
-        before, size = float(self), root_mean_square(precise(targets))
+        before, size = float(self) or 1.0, root_mean_square(precise(targets))
         if 0 < size < math.inf:
-            self.change_to(2.0 ** round(math.log2(size)))
+            self.change_to(before * 2.0 ** round(math.log2(size / before)))
         try:
             yield float(self)
         finally:

@@ -2,6 +2,8 @@
 
 import copy
 import multiprocessing
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch as th
@@ -32,6 +34,16 @@ class SharedState:
         """Copy the shared weights into this process's `source`."""
         for own, shared in self._weights:
             own[...] = shared
+
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        """Pull the weights, and add what the block changes in them to the shared ones, which others may be moving."""
+        self.pull_weights()
+        before = [own.copy() for own, _ in self._weights]
+        yield
+        for (own, shared), old in zip(self._weights, before, strict=True):
+            if not np.array_equal(own, old):
+                shared[...] = own + (shared - old)
 
     def own_weights(self) -> bytes:
         return b"".join(own.tobytes() for own, _ in self._weights)

@@ -30,6 +30,11 @@ class Worker(BaseCallback):
     """Cuts the process's copy of `model` down to env number `index`, and is its only callback."""
 
     model: PolicyGradientAlgorithm
+    # Of the rollout under way.
+    _start: tuple
+    _steps: list[tuple]
+    _infos: list[dict[str, Any]]
+    _batch: Batch
 
     def __init__(
         self, model: PolicyGradientAlgorithm, index: int, seed: int, shared: SharedState, line: Line, is_watched: bool
@@ -64,12 +69,25 @@ class Worker(BaseCallback):
         """None if the parent has said stop."""
         model = self.model
         assert model.env is not None
-        self._start, self._steps, self._infos = (model._last_obs, model._last_episode_starts), [], []  # type: ignore[var-annotated]
+        self._start, self._steps, self._infos = (model._last_obs, model._last_episode_starts), [], []
         if not model.collect_rollouts(model.env, self, model.rollout_buffer, model.n_steps):
             return None
         model._update_learning_rate(self.shared_policy.optimizer)
         self._batch = model._batch()
+        if self._lacks_units():
+            self._adapt_units(only_first=True)
         return self._batch
+
+    def _lacks_units(self) -> bool:
+        policy = self.model.policy
+        return policy.needs_first_units or (policy.needs_value_unit and bool(self._batch.returns.any()))
+
+    def _adapt_units(self, only_first: bool = False) -> None:
+        """Move the shared policy's units, with no other worker doing so meanwhile."""
+        model = self.model
+        with self._shared.n_started.get_lock(), self._shared.publishing():
+            if self._lacks_units() or not only_first:
+                model._adapt_units(self._batch.observations, self._batch.returns)
 
     def _on_step(self) -> bool:
         seen = self.locals
@@ -87,6 +105,8 @@ class Worker(BaseCallback):
         rollout, record = self.model.trajectory, Record(self._index, self._infos)
         self._shared.updates[self._index] += 1
         self.shared_policy.update_batch_norm(self._batch.observations)
+        if self.model._units_are_due(rollout.pos):
+            self._adapt_units()
         if self._is_watched:
             outputs, choices, dones = (
                 column[:, 0].copy() for column in (rollout.notes["outputs"], rollout.choices, rollout.dones)

@@ -50,9 +50,14 @@ class QPolicy(MlpPolicy):
         if self.ortho_init:
             for module in (self.q_features_extractor, self.q_net):
                 module.apply(lambda layer: self.init_weights(layer, gain=np.sqrt(2)))
+        if self.layer_norm:
+            self._normalize_layers(self.q_net, before=-1)
         for parameter in self.q_net[-1].parameters():
             nn.init.zeros_(parameter)
         super()._build(lr_schedule)  # Last, because it makes the optimiser.
+
+    def branches(self) -> list[tuple[nn.Module, nn.Module, nn.Module]]:
+        return [*super().branches(), (self.q_features_extractor, self.q_net, self.q_net[-1])]
 
     def _plans(self) -> dict[str, Plan]:
         """The network `action_critic` gives w(s). For Discrete actions that is a value for each action."""

@@ -9,15 +9,21 @@ from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution as SB3Distribution
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
 
+from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import like, n_rows, take, to_numpy
 from sb3_ac_family.maths.distributions import Distribution
 from sb3_ac_family.nets.backend import Plan
-from sb3_ac_family.policies.base import NetworkPolicy
+from sb3_ac_family.nets.units import ValueHead
+from sb3_ac_family.policies.base import NetworkPolicy, add_layer_norm
 from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, log_bin_mass, require_known
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
 
+FIRST_BIAS = 0.5
+"""The spread of the biases of a first layer before LayerNorm, relative to that of its outputs."""
 INNER_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
 OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_tensor")
 """A policy that overrides one of these may compute something other than its layers in sequence."""
@@ -27,21 +33,78 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
     """SB3's `ActorCriticPolicy`, with all of its arguments.
 
     Its layers work on the scale of choices (see `spaces.actions`), so `log_std_init` means the same on any task.
+
+    Args:
+        standardize: Work in standard units of the observations and the values, which the policy keeps.
+        layer_norm: Make the critic's hidden layers of Linear, LayerNorm and ReLU, or of the `activation_fn` given.
+        actor_layer_norm: With `layer_norm`, the actor's too.
+        even_bins: See `ActionCodec`.
     """
 
     earlier_defaults: ClassVar = {"even_bins": False}
+    n_unit_batches: th.Tensor
 
     def __init__(
         self,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *args: Any,
+        standardize: bool = False,
+        layer_norm: bool = False,
+        actor_layer_norm: bool = False,
         even_bins: bool = True,
         **kwargs: Any,
     ) -> None:
+        self.standardize, self.layer_norm = (
+            checks.boolean("standardize", standardize),
+            checks.boolean("layer_norm", layer_norm),
+        )
+        self.actor_layer_norm = checks.boolean("actor_layer_norm", actor_layer_norm) and layer_norm
+        self._chose_activation = "activation_fn" in kwargs
         self.action_codec = ActionCodec(action_space, even_bins)
         super().__init__(observation_space, self.action_codec.choice_space, *args, **kwargs)
         self.action_space, self.action_dist = action_space, in_env_units(self.action_dist, self.action_codec)
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        super()._build(lr_schedule)
+        if type(self.mlp_extractor) is MlpExtractor:
+            if self.layer_norm:
+                self._normalize_layers(self.mlp_extractor.value_net)
+            if self.actor_layer_norm:
+                self._normalize_layers(self.mlp_extractor.policy_net)
+        if self.standardize:
+            self.value_net = ValueHead(self.value_net)
+            self.register_buffer("n_unit_batches", th.tensor(0.0))
+            # A new policy then acts alike on any input, so its first rollout is as good as if the units were known.
+            for parameter in self.action_net.parameters():
+                nn.init.zeros_(parameter)
+
+    def _normalize_layers(self, layers: nn.Sequential, before: int | None = None) -> None:
+        """Make hidden layers of Linear, LayerNorm and ReLU, or of the activation that the user chose."""
+        add_layer_norm(layers, before)
+        for index, module in enumerate(layers):
+            if type(module) is nn.Tanh and not self._chose_activation:
+                layers[index] = nn.ReLU()
+        if len(layers) > 1 and isinstance(first := layers[0], nn.Linear):
+            # With no bias, LayerNorm would make the network blind to the length of its input.
+            nn.init.normal_(first.bias, std=FIRST_BIAS * float(first.weight.detach().norm(dim=1).mean()))
+
+    def branches(self) -> list[tuple[nn.Module, nn.Module, nn.Module]]:
+        """For each network, its extractor, its hidden layers and its last layer."""
+        mlp = self.mlp_extractor
+        return [
+            (self.pi_features_extractor, getattr(mlp, "policy_net", mlp), self.action_net),
+            (self.vf_features_extractor, getattr(mlp, "value_net", mlp), self.value_net),
+        ]
+
+    @property
+    def needs_first_units(self) -> bool:
+        return self.standardize and not self.n_unit_batches
+
+    @property
+    def needs_value_unit(self) -> bool:
+        """Whether it has yet to see a reward other than 0."""
+        return isinstance(self.value_net, ValueHead) and not self.value_net.n_batches
 
     @property
     def distribution(self) -> Distribution:
@@ -97,9 +160,7 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
 
     def overrides(self, method: str) -> bool:
         """Whether a user's class, or an assignment, has replaced a method."""
-        owners = (kind for kind in type(self).__mro__ if method in vars(kind))
-        ours = ("sb3_ac_family.", "stable_baselines3.", "torch.")
-        return method in vars(self) or not all(kind.__module__.startswith(ours) for kind in owners)
+        return method in vars(self) or any(is_users(kind) for kind in type(self).__mro__ if method in vars(kind))
 
     def acting_distribution(self, observations: Any) -> SB3Distribution:
         """The distribution that SB3 would act by: the one that `forward` sets up."""
@@ -151,7 +212,9 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {"share_features_extractor": self.share_features_extractor, "even_bins": self.action_codec.has_bins}
-        return super()._get_constructor_parameters() | own
+        own |= {name: getattr(self, name) for name in ("standardize", "layer_norm", "actor_layer_norm")}
+        parameters = super()._get_constructor_parameters() | own
+        return {name: value for name, value in parameters.items() if name != "activation_fn" or self._chose_activation}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if parts := vars(type(self)).get("_joins"):  # A class that `extended` made has no name to be found by.
@@ -165,6 +228,10 @@ class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):
 
 class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
     """SB3's `MultiInputActorCriticPolicy`, for Dict and Tuple observations."""
+
+
+def is_users(policy_class: Any) -> bool:
+    return not getattr(policy_class, "__module__", "").startswith(("sb3_ac_family.", "stable_baselines3.", "torch."))
 
 
 @cache

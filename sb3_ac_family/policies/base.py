@@ -9,8 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel, BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.utils import get_device
+from torch import nn
 
 from sb3_ac_family.nets.backend import Networks, Plan
+from sb3_ac_family.nets.units import Standardized
 from sb3_ac_family.policies.moved import moved_modules
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
@@ -59,7 +61,15 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
     """Offers its torch modules as `Networks`. It goes before SB3's class among the parents."""
 
     action_codec: ActionCodec
+    standardize: bool
     _networks: Networks | None = None
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        extractor = super().make_features_extractor()
+        # Any other extractor may rely on the observations' own units.
+        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor):
+            return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)
+        return extractor
 
     @abstractmethod
     def _plans(self) -> dict[str, Plan]: ...
@@ -101,3 +111,10 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_networks": None}
+
+
+def add_layer_norm(layers: nn.Sequential, before: int | None = None) -> None:
+    """Put LayerNorm, without a gain or a bias, after each linear layer that comes before the index `before`."""
+    for index, module in reversed(list(enumerate(layers))[:before]):
+        if isinstance(module, nn.Linear):
+            layers.insert(index + 1, nn.LayerNorm(module.out_features, elementwise_affine=False))

@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ContinuousCritic
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from stable_baselines3.td3 import policies as td3
 from torch import nn
 
@@ -14,7 +14,7 @@ from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import Standardized, ValueUnit
-from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations
+from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations, add_layer_norm
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
 
@@ -63,9 +63,8 @@ class Critic(ContinuousCritic, ReadsObservations):
         for network in self.q_networks:
             for parameter in network[-1].parameters():
                 nn.init.zeros_(parameter)  # Q starts at 0, which is in proportion to rewards of any size.
-            for index, module in reversed(list(enumerate(network))[:-1]):
-                if layer_norm and isinstance(module, nn.Linear):
-                    network.insert(index + 1, nn.LayerNorm(module.out_features, elementwise_affine=False))
+            if layer_norm:
+                add_layer_norm(network, before=len(network) - 1)
 
     def forward(self, obs: Any, actions: th.Tensor) -> tuple[th.Tensor, ...]:
         inputs = th.cat([self.extract_features(obs, self.features_extractor), actions], dim=1)
@@ -114,13 +113,6 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         kwargs["n_critics"] = checks.positive_int("n_critics", n_critics)
         super().__init__(*args, **kwargs)
         self.action_codec = ActionCodec(self.action_space)
-
-    def make_features_extractor(self) -> BaseFeaturesExtractor:
-        extractor = super().make_features_extractor()
-        # Any other extractor may rely on the observations' own units.
-        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor):
-            return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)
-        return extractor
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)

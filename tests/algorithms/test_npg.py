@@ -71,6 +71,8 @@ def test_fisher_products_equal_the_hessian_of_the_joint_kl(name):
 @pytest.mark.parametrize("options", [{}, {"sub_sampling_factor": 3}], ids=["whole", "subsampled"])
 def test_measured_kl_is_near_the_target(name, options):
     space, extra = DISTRIBUTIONS[name]
+    if extra.get("use_sde"):  # Its spread is made of the features, so it changes with the policy's first units.
+        extra = extra | {"policy_kwargs": extra.get("policy_kwargs", {}) | {"standardize": False}}
     model = NPG("MlpPolicy", Probe(VECTOR, space), n_steps=256, target_kl=0.005, seed=0, **options, **extra)
     before = twin(model)
     model.learn(256)
@@ -197,7 +199,7 @@ def test_one_bad_batch_cannot_move_the_policy_far():
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_any_reward_scale(scale):
     env = Probe(spaces.Discrete(2), reward=lambda observation, action: scale * (observation == action), length=1)
-    model = NPG("MlpPolicy", env, n_steps=64, seed=0).learn(64 * 15)
+    model = NPG("MlpPolicy", env, n_steps=64, target_kl=0.01, seed=0).learn(64 * 15)
     assert np.exp(logits(model, np.arange(2))).diagonal().min() > 0.95
     np.testing.assert_allclose(model.policy.networks().critic(np.arange(2)) / scale, 1, atol=0.15)
 

@@ -94,8 +94,8 @@ def test_noise_is_relative_to_each_dimensions_range(options, share):
     env = Probe(spaces.Discrete(1), WIDE)
     model = small(env, learning_starts=400, gradient_steps=0, buffer_size=800, **options).learn(800)
     standard = (np.array(env.actions) - [0, 200]) / [0.01, 100]
-    assert standard[:400].std(0) == pytest.approx([3**-0.5] * 2, rel=0.1), "the warm-up is uniform"
-    assert standard[400:].std(0) == pytest.approx([share] * 2, rel=0.12)
+    assert standard[:401].std(0) == pytest.approx([3**-0.5] * 2, rel=0.1), "the warm-up is uniform"
+    assert standard[401:].std(0) == pytest.approx([share] * 2, rel=0.12)
     np.testing.assert_allclose(model.replay_buffer.actions[:, 0], standard, atol=1e-5)
 
 

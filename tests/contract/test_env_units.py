@@ -124,12 +124,15 @@ def test_whole_actions_are_played_with_the_chances_that_evaluate_actions_gives()
 @from_rollouts
 def test_each_whole_action_is_learned(case):
     env = case.env(action_space=spaces.Box(5, 7, (1,), np.int64), reward=lambda s, a: -abs(a[0] - 5.0 - s), length=1)
-    model = case.model(env).learn(case.bandit_steps // 2)
+    model = case.model(env).learn(case.bandit_steps)
     assert model.predict(np.arange(3), deterministic=True)[0].ravel().tolist() == [5, 6, 7]
 
 
 def test_a_whole_action_next_to_a_bound_is_learned():
     case = case_of("NPG")
     env = case.env(spaces.Discrete(1), spaces.Box(0, 4, (1,), np.int64), reward=lambda _, a: -abs(a[0] - 3.0), length=1)
-    policy = case.model(env).learn(case.bandit_steps).policy
+    assert case.model(env).learn(case.bandit_steps).predict(0, deterministic=True)[0] == [3]
+    policy = (
+        case.model(env, std_damping=0).learn(case.bandit_steps).policy
+    )  # σ must be free to fall below a bin's width.
     assert policy.evaluate_actions(th.zeros(1), th.tensor([[3]]))[1].exp() > 0.9

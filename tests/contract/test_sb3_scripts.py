@@ -83,17 +83,17 @@ class Inspector(BaseCallback):
 @from_rollouts
 @pytest.mark.parametrize("task", TASKS)
 def test_the_locals_and_the_rollout_buffer_are_as_in_a2c(case, task):
-    def inspected(build):
+    def inspected(build, budget=None):
         n_envs = 1 if case.algorithm.__name__ == "A3C" else 2
         envs = case.envs(n_envs, observation_space=TASKS[task][0], action_space=TASKS[task][1], length=3)
         model = build(envs)
         model.policy.value_net.weight.data.fill_(0.1)
-        model.learn(n_envs * model.n_steps, inspector := Inspector())
+        model.learn(budget or n_envs * model.n_steps, inspector := Inspector())
         return inspector.forms, model.n_steps
 
     policy = "MultiInputPolicy" if task == "Dict" else "MlpPolicy"
     if case.algorithm.__name__ == "TDLambdaActorCritic":  # Its weights change within a rollout.
-        inspected(lambda envs: case.model(envs, policy, learning_rate=0, critic_learning_rate=0))
+        inspected(lambda envs: case.model(envs, policy, learning_rate=0, critic_learning_rate=0), budget=64)
         return
     forms, n_steps = inspected(lambda envs: case.model(envs, policy))
     assert forms == inspected(lambda envs: A2C(policy, envs, n_steps=n_steps, device="cpu"))[0]

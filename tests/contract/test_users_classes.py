@@ -30,8 +30,10 @@ def mirroring(*methods):
 @from_rollouts
 @pytest.mark.parametrize("actions", [spaces.Discrete(2), TORQUE], ids=["Discrete", "Box"])
 def test_a_policy_is_trained_with_its_overrides(case, actions):
-    overriding = case.model(case.env(VECTOR, actions), mirroring(*METHODS)).learn(32)
-    plain = case.model(gym.wrappers.TransformObservation(case.env(VECTOR, actions), np.negative, VECTOR)).learn(32)
+    bare = {"policy_kwargs": {"standardize": False, "layer_norm": False}}  # What a user's class gets by default.
+    overriding = case.model(case.env(VECTOR, actions), mirroring(*METHODS), policy_kwargs={}).learn(32)
+    mirrored = gym.wrappers.TransformObservation(case.env(VECTOR, actions), np.negative, VECTOR)
+    plain = case.model(mirrored, **bare).learn(32)
     observations = th.linspace(-1, 1, 10).reshape(5, 2)
     with th.no_grad():
         for found, wanted in zip(overriding.policy(observations, True), plain.policy(-observations, True), strict=True):

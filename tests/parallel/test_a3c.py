@@ -20,6 +20,8 @@ from sb3_ac_family.mdp import FiniteMDP
 from tests.parallel.helpers import a3c, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, set_table, snapshot
 
+AS_IN_THE_PAPER = {"normalize_advantage": False, "actor_rate_factor": 1.0}
+
 
 @pytest.mark.parametrize("action_space", [spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
 @pytest.mark.parametrize("max_grad_norm", [0.5, 1000.0])
@@ -31,7 +33,7 @@ def test_one_worker_updates_as_a2c_does(action_space, max_grad_norm):
     settings |= {"gae_lambda": 1.0, "vf_coef": 0.5}
     # SGD, unlike RMSprop, shows an error in the gradient's size.
     settings |= {"seed": 0, "device": "cpu", "policy_kwargs": {"optimizer_class": th.optim.SGD, "log_std_init": -2.0}}
-    ours, theirs = A3C("MlpPolicy", env(), **settings), A2C("MlpPolicy", env(), **settings)
+    ours, theirs = A3C("MlpPolicy", env(), **settings, **AS_IN_THE_PAPER), A2C("MlpPolicy", env(), **settings)
     ours.policy.load_state_dict(theirs.policy.state_dict())
     recorder = Recorder(lambda callback: callback.locals["actions"])
     ours.learn(8, recorder)
@@ -82,7 +84,8 @@ def test_with_the_true_critic_the_mean_gradient_is_the_exact_one(processes):
     mdp, logits = small_mdp(), np.array([[0.5, -0.5], [0.0, 0.7], [-0.3, 0.1], [0, 0]])
     policy = softmax(logits, axis=1)
     settings = {"n_steps": 25, "gamma": 1, "gae_lambda": 1, "ent_coef": 0, "max_grad_norm": None}
-    table = {"net_arch": [], "optimizer_class": Tally}
+    settings |= AS_IN_THE_PAPER
+    table = {"net_arch": [], "optimizer_class": Tally, "standardize": False}
     model = a3c(lambda: FiniteMDPEnv(small_mdp()), processes=processes, policy_kwargs=table, **settings)
     set_table(model.policy.action_net, logits)
     set_table(model.policy.value_net, mdp.evaluate(policy, gamma=1).v)

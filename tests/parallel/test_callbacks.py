@@ -108,7 +108,9 @@ FREEZES = {
 def test_a_change_to_the_model_holds(change):
     # With no rewards and weights of 0, there is no gradient either.
     rate, reward = SimpleNamespace(value=0.01), (lambda *_: 0) if change == "set_parameters" else None
-    model = a3c(lambda: Probe(reward=reward), learning_rate=lambda _: rate.value, ent_coef=0)
+    # Only a rate of 0 stops the standard units too.
+    units = {"standardize": change not in ("the optimiser", "set_parameters")}
+    model = a3c(lambda: Probe(reward=reward), learning_rate=lambda _: rate.value, ent_coef=0, policy_kwargs=units)
     callback = at_call(12, lambda callback: FREEZES[change](model, rate) or weights(model))
     with in_turn("changes the model"):
         model.learn(320, callback)

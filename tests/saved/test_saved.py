@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from sb3_ac_family import PathwisePG
+from sb3_ac_family import NPG, PathwisePG
 from sb3_ac_family.core.saving import FORMAT_VERSION
 from tests.probes import same, weights
 from tests.saved.write import CLASSES, FOLDER, describe, env_id
@@ -44,3 +44,12 @@ def test_a_replay_buffer_opens_whole():
     (cos, sin, speed), torque = buffer.observations[:, 0].T, 2 * buffer.actions[:, 0, 0]
     costs = np.arctan2(sin, cos) ** 2 + 0.1 * speed**2 + 0.001 * torque**2
     np.testing.assert_allclose(buffer.rewards[:, 0], -costs, atol=1e-4)
+
+
+def test_weights_of_format_1_go_only_into_networks_of_their_shape():
+    path = FOLDER / "format_1" / "NPG.zip"
+    with pytest.raises(ValueError, match="standardize"):
+        NPG("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4]}).set_parameters(path, exact_match=False)
+    model = NPG("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [4], "standardize": False, "layer_norm": False})
+    model.set_parameters(path)
+    assert same(weights(model), weights(NPG.load(path)))

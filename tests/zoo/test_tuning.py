@@ -81,6 +81,6 @@ def test_a_trial_runs_its_values_and_trial_id_trains_the_same(key, name, tune, m
 
 
 def test_what_params_fixes_is_not_sampled(tune):
-    for trial, tried, trained in tune("npg", "Acrobot-v1", hyperparams={"gamma": 0.5}):
+    for trial, tried, trained in tune("npg", "Acrobot-v1", hyperparams={"gamma": 0.5, "normalize": True}):
         assert "gamma" not in trial.params
         assert tried.gamma == trained.gamma == tried.get_vec_normalize_env().gamma == 0.5

@@ -49,7 +49,7 @@ def suggest_ac_lambda(trial: "Trial") -> None:
 
 
 def suggest_a3c(trial: "Trial") -> None:
-    suggest_first_order(trial, lowest_rate=3e-5, highest_rate=3e-3)
+    suggest_first_order(trial, lowest_rate=3e-5, highest_rate=1e-2)
     trial.suggest_categorical("gae_lambda", LAMBDAS)
     trial.suggest_categorical("n_steps", [5, 16, 32, 64, 128])
 

@@ -1,0 +1,85 @@
+"""Moving an actor-critic policy's standard units toward those of the data, without moving the policy far.
+
+New statistics change what the first layers see. Rescaling those layers can undo that, but then they keep for ever the
+scale of the first, narrow data, and saturate. So they are rescaled only as far as a bound on the KL divergence needs.
+"""
+
+import math
+
+import torch as th
+from torch import nn
+
+from sb3_ac_family.maths.arrays import Array, n_rows, precise, root_mean_square, take
+from sb3_ac_family.nets.units import Standardized, ValueHead, ValueUnit
+from sb3_ac_family.policies.actor_critic import MlpPolicy
+from sb3_ac_family.spaces.observations import Observations
+
+JUDGED_ROWS = 512
+BATCH_SHARES = (1.0, 1 / 2, 1 / 8, 1 / 32, 1 / 128)
+"""The shares of its usual weight that a batch is given in turn, until the policy stays within its limit."""
+
+
+def follow_returns(policy: MlpPolicy, returns: Array) -> None:
+    """Move the unit of value toward the size of these returns. V stays as it is."""
+    if isinstance(head := policy.value_net, ValueHead):
+        ValueUnit([head]).follow(root_mean_square(precise(returns)), head.n_batches)
+
+
+def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl: float, limit_kl: float) -> None:
+    """Move the observations' statistics toward those of a batch.
+
+    The policy may change by `drift_kl` rather than have its first layers rescaled. Where inputs were clipped, no
+    rescaling is exact, and the statistics move only as far as `limit_kl` allows.
+    """
+    policy.n_unit_batches += 1
+    first_layers = _first_layers(policy)
+    if not first_layers:
+        return
+    judged = take(observations, slice(None, None, math.ceil(n_rows(observations) / JUDGED_ROWS)))
+    actor = policy.networks().actor
+    outputs = precise(actor(judged))
+    weights = [p.detach() for layers in first_layers.values() for layer in layers for p in layer.parameters()]
+    moving = weights + [buffer for standardized in first_layers for buffer in standardized.scalers.buffers()]
+    before = [tensor.clone() for tensor in moving]
+
+    def set_weights_and_measure(drift: float) -> float:
+        """A drift of 0 keeps the layers' outputs, and 1 their weights. Returns the policy's KL divergence."""
+        for weight, keeps_outputs, keeps_weights in zip(weights, rescaled, before, strict=False):
+            weight.copy_(keeps_weights if drift == 1 else th.lerp(keeps_outputs, keeps_weights, drift))
+        return float(policy.distribution.kl(outputs, precise(actor(judged))).mean())
+
+    for share in BATCH_SHARES:
+        for tensor, old in zip(moving, before, strict=True):
+            tensor.copy_(old)
+        for standardized, layers in first_layers.items():
+            # A plain average, since forgetting would let the spread of an input that rarely changes fall toward 0.
+            standardized.observe(observations, layers, least_weight=0.0, share=share)
+        rescaled = [weight.clone() for weight in weights]
+        if not weights or (kl := set_weights_and_measure(1.0)) <= drift_kl:
+            return
+        # The divergence is about quadratic in the drift, and 0.9 is a margin.
+        if (
+            set_weights_and_measure(0.9 * math.sqrt(drift_kl / kl)) <= drift_kl
+            or set_weights_and_measure(0) <= limit_kl
+        ):
+            return
+
+
+def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Linear]]:
+    """The statistics that may move, each with the layers that read it in networks whose last layer is no longer 0.
+
+    A network that is frozen, or was trained elsewhere before there were statistics, keeps the inputs that it has.
+    """
+    found: dict[Standardized, set[nn.Linear]] = {}
+    for extractor, hidden, last in policy.branches():
+        modules = [*extractor.modules(), *hidden.modules(), last]
+        standardized = next((module for module in modules if isinstance(module, Standardized)), None)
+        if standardized and standardized.scalers:
+            inside, layers = set(standardized.modules()), found.setdefault(standardized, set())
+            if next(last.parameters()).any():
+                layers.add(next(module for module in modules if isinstance(module, nn.Linear) and module not in inside))
+    return {
+        standardized: layers
+        for standardized, layers in found.items()
+        if all(layer.weight.requires_grad and standardized.scalers[0].n_batches for layer in layers)
+    }
