@@ -4,10 +4,9 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
-from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate
-from sb3_ac_family.core.algorithm import Stats, copy_dicts
+from sb3_ac_family.core.algorithm import FALLING_RATE, Stats, copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience.replay import Batch
@@ -17,8 +16,6 @@ from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.policies.pathwise import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.spaces.observations import Observations
 
-FALLING_RATE = LinearSchedule(2e-3, 2e-4, 1.0)
-"""At a constant rate the policy dips now and then, and training may end in a dip."""
 UNITS_INTERVAL = 100
 """The standard units follow the data only at a target update, and at most once in each span of so many steps."""
 

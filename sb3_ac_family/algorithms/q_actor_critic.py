@@ -1,7 +1,7 @@
 """The actor-critic whose weight is a learned Q(s, a), less a learned V(s)."""
 
-from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative
-from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
+from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.maths.action_features import action_features, mean_action_features
@@ -29,6 +29,7 @@ class QActorCritic(PolicyGradientAlgorithm):
         default=1.0, doc="How hard a Box action's mean is pulled back inside the bounds, relative to the size of Ψ."
     )
     n_steps: Count = 256
+    learning_rate: Rate = FALLING_RATE
     actor_rate_factor: NonNegative | None = setting(  # type: ignore[assignment]
         default=None, doc="The actor's rate, as a multiple of `learning_rate`. None means 0.3 for Box actions, else 1."
     )

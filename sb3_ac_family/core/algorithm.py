@@ -35,6 +35,8 @@ from sb3_ac_family.spaces.observations import parts_of
 from sb3_ac_family.spaces.support import require_actions, require_observations
 
 SIMPLE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+FALLING_RATE = utils.LinearSchedule(2e-3, 2e-4, 1.0)
+"""For a policy that climbs a learned Q. At a constant rate it dips now and then, and training may end in a dip."""
 Stats = dict[str, float]
 """What an update has to report, by its name under `train/`."""
 
