@@ -65,6 +65,7 @@ def equal() -> None:
     for task in TASKS:
         for n_envs in (1, 8):
             settings = {"n_steps": 2048 // n_envs, "batch_size": 128, "cg_max_steps": 15, "n_critic_updates": 10}
+            settings["sub_sampling_factor"] = 1
             ours, peer = (training(build(kind, task, n_envs, **settings), 4096) for kind in (NPG, TRPO))
             compare(f"NPG / TRPO, TRPO's settings, {task}, {n_envs} envs", ours, peer)
 
@@ -84,8 +85,7 @@ def share() -> None:
     for key, entry in ALGORITHMS.items():
         task = "FrozenLake-v1" if key.startswith("mc") else "Pendulum-v1" if key == "pathwise_pg" else TASKS[0]
         steps = 3000 if key in ("ac_lambda", "pathwise_pg") else 16384
-        clock = time.perf_counter if key == "a3c" else time.process_time  # Its work is done in another process.
-        compare(f"{key} / bare VecEnv, {task}", training(build(entry.algorithm, task, 1), steps, clock), bare(task))
+        compare(f"{key} / bare VecEnv, {task}", training(build(entry.algorithm, task, 1), steps), bare(task))
 
 
 def start() -> None:
