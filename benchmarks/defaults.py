@@ -52,7 +52,7 @@ def train_and_score(name: str, task: str, steps: int, seed: int) -> float:
     if steps:
         model.learn(steps)
     if family.optimal_return(task) is not None:
-        return family.exact_return(model, task)
+        return family.exact_return(model, env)
     mean, _ = evaluate_policy(model, make_vec_env(lambda: gym.make(task), 10, seed=EVALUATION_SEED), 20)
     return float(mean) / (1000 if "InOtherUnits" in task else 1)
 

@@ -30,7 +30,7 @@ thread a run and other work beside it, so times are CPU seconds and vary by abou
 Each algorithm runs on its zoo entry for the task, or else on its `default` entry. Seeds start at 100; tuning used lower
 ones. A score is the mean greedy return at the end of the budget, never the best checkpoint. An interval is a 95%
 bootstrap interval over seeds; with fewer than five seeds there is only the range. One budget serves all algorithms on a
-task, and is often shorter than an entry's own: [the zoo's page](zoo.md#entries) has the returns at those.
+task, and is often shorter than an entry's own.
 """
 
 
@@ -59,8 +59,7 @@ GROUPS = {
             f"{WITH_KFAC} --envs Walker2d-v5 --seeds 3",
             "--algos trpo --envs Hopper-v5 HalfCheetah-v5 Walker2d-v5 --seeds 1",
         ),
-        remark="TRPO runs on the zoo's entries for v4. On HalfCheetah, these runs decided against K-FAC for NPG's\n"
-        "entry; [the zoo's page](zoo.md#entries) has that entry on other seeds.",
+        remark="TRPO runs on the zoo's entries for v4.",
     ),
     "discrete": Group(
         "Discrete actions",
