@@ -31,7 +31,7 @@ def commands(page):
 
 
 def pages(has):
-    return pytest.mark.parametrize("page", filter(has, PAGES), ids=lambda page: page.stem)
+    return pytest.mark.parametrize("page", list(filter(has, PAGES)), ids=lambda page: page.stem)
 
 
 @pytest.fixture

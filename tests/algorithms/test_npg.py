@@ -21,7 +21,13 @@ from tests.algorithms.recording import small_mdp
 from tests.networks import VECTOR, plain
 from tests.probes import Probe, same, set_table, weights
 
-EXACT = {"cg_damping": 0, "cg_max_steps": 50, "normalize_advantage": False, "policy_kwargs": plain(net_arch=[])}
+EXACT = {
+    "sub_sampling_factor": 1,
+    "cg_damping": 0,
+    "cg_max_steps": 50,
+    "normalize_advantage": False,
+    "policy_kwargs": plain(net_arch=[]),
+}
 DISTRIBUTIONS = {
     "Discrete": (spaces.Discrete(3), {}),
     "MultiDiscrete": (spaces.MultiDiscrete([2, 3]), {}),

@@ -183,7 +183,7 @@ def tied(algorithm, tie, **options):
 
 @pytest.mark.parametrize("tie", TIES)
 def test_tied_weights_step_as_autograd_says(tie):
-    model = tied(REINFORCE, tie, learning_rate=1.0, max_grad_norm=None, ent_coef=0)
+    model = tied(REINFORCE, tie, learning_rate=1.0, actor_rate_factor=1, max_grad_norm=None, ent_coef=0)
     policy, parameters = model.policy, list(model.policy.parameters())
     observations, actions, weights = th.randn(8, 3), th.randint(2, (8,)), th.tensor([1.0, -1] * 4)
 
