@@ -17,3 +17,11 @@ MountainCar-v0:
   policy_kwargs: "dict(net_arch=[],
                        features_extractor_class=__import__('sb3_ac_family').TileCoding,
                        optimizer_class=th.optim.SGD)"
+
+# The zoo's preprocessing for Atari games. The rest is not tuned.
+atari:
+  policy: CnnPolicy
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  n_timesteps: 10000000
+  critic_learning_rate: 0.0001

@@ -43,3 +43,12 @@ LunarLanderContinuous-v3:
   kfac: true
   cg_max_steps: 2
   cg_damping: 0.02
+
+# The zoo's preprocessing for Atari games. The rest is not tuned.
+atari:
+  policy: CnnPolicy
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  n_timesteps: 10000000
+  n_envs: 16
+  n_steps: 128

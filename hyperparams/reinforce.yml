@@ -5,3 +5,12 @@ default:
   n_timesteps: 600000
   n_envs: 4
   n_steps: 128
+
+# The zoo's preprocessing for Atari games. The rest is not tuned.
+atari:
+  policy: CnnPolicy
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  n_timesteps: 10000000
+  n_envs: 8
+  learning_rate: 0.0003

@@ -16,6 +16,8 @@ from sb3_ac_family.algorithms import (
     QActorCritic,
     TDLambdaActorCritic,
 )
+from sb3_ac_family.envs import GymVecEnv
+from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return
 from sb3_ac_family.nets.features import FourierBasis, TileCoding
 from sb3_ac_family.policies.tabular import TabularPolicy
@@ -23,7 +25,7 @@ from sb3_ac_family.zoo import register
 
 __version__ = version("sb3-ac-family")
 __all__ = [
-    "A3C", "NPG", "REINFORCE", "FiniteMDP", "FourierBasis", "MCControl", "MCExploringStarts", "MCPrediction",
-    "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic", "TDLambdaActorCritic", "TabularPolicy",
-    "TileCoding", "envs", "exact_return", "optimal_return", "register",
+    "A3C", "NPG", "REINFORCE", "FiniteMDP", "FourierBasis", "GymVecEnv", "MCControl", "MCExploringStarts",
+    "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic", "TDLambdaActorCritic",
+    "TabularPolicy", "TileCoding", "envs", "exact_return", "optimal_return", "register", "with_masks",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Annotated, Any
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
@@ -100,6 +101,9 @@ def require_finite(name: str, values: Any) -> None:
             bad = values[~np.isfinite(values)]
             if bad.size:
                 raise ValueError(f"The env returned a NaN or infinite {name} ({bad[0]}). It was not learned from.")
+    elif isinstance(values, th.Tensor):
+        if not values.isfinite().all():
+            require_finite(name, values.detach().cpu().numpy())
     elif isinstance(values, dict):
         for key, part in values.items():
             require_finite(f"{name} {key!r}", part)

@@ -5,6 +5,7 @@ copied follows from the state.
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Union, dataclass_transform, get_args, get_origin
 
@@ -13,6 +14,28 @@ import torch as th
 from sb3_ac_family import checks
 
 REQUIRED: Any = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Auto:
+    """A default that follows the model's number of envs."""
+
+    text: str
+    choose: Callable[[Any], Any]
+
+    def __repr__(self) -> str:
+        return f"auto({self.text!r})"
+
+
+def auto(text: str, choose: Callable[[Any], Any]) -> Any:
+    """A default that `choose(model)` computes, and that `text` describes. It may read `n_envs` and `n_steps`."""
+    return Auto(text, choose)
+
+
+def shared_among_envs(total: int, least: int, most: int | None = None) -> Any:
+    """A default for the steps of each env, which keeps the steps of all near `total`."""
+    text = f"{total} / n_envs, " + (f"from {least} to {most}" if most else f"at least {least}")
+    return auto(text, lambda model: min(max(-(-total // model.n_envs), least), most or total))
 
 
 @dataclass(frozen=True)
@@ -30,7 +53,7 @@ class Setting:
     rule: checks.Rule | None = None
 
     def checked(self, value: Any) -> Any:
-        return self.rule(self.keyword or self.name, value) if self.rule else value
+        return self.rule(self.keyword or self.name, value) if self.rule and not isinstance(value, Auto) else value
 
     def __set__(self, model: "Declared", value: Any) -> None:
         if self.fixed and model._is_built and not _equal(value, vars(model)[self.name]):

@@ -11,7 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, state
-from sb3_ac_family.experience.collector import Locals
+from sb3_ac_family.envs import GymVecEnv
+from sb3_ac_family.experience.locals import Locals
 from sb3_ac_family.maths.arrays import Array, take
 from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.parallel.team import Team, team_for
@@ -66,10 +67,24 @@ class A3C(PolicyGradientAlgorithm):
 
     def update(self, batch: Batch) -> None:
         """Workers that take turns: all copied the same weights and collected, and now each applies its gradient."""
-        own_rows = [slice(env, None, self.n_envs) for env in range(self.n_envs)]
+        envs = self.trajectory.rows(np.broadcast_to(np.arange(self.n_envs), self.trajectory.dones.shape))
+        own_rows = [np.flatnonzero(envs == env) for env in range(self.n_envs)]
         for gradients in [self.gradients(Batch(*take(tuple(batch), rows))) for rows in own_rows]:
             self.apply(gradients, self.policy)
         self._n_updates += self.n_envs - 1
+
+    @classmethod
+    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
+        env = super()._wrap_env(env, verbose, monitor_wrapper)
+        if isinstance(env.unwrapped, GymVecEnv):
+            raise ValueError(
+                "A3C takes no Gymnasium vector env: each of its workers steps an env of its own, at its own pace, and "
+                "a vector env steps all at once. Use SB3's make_vec_env, or NPG or QActorCritic."
+            )
+        return env
+
+    def _rows_per_update(self) -> int:
+        return 0  # Its workers are processes only on the CPU.
 
     def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
         return super()._locals_on_demand(seen) | {"env_indices": lambda: np.arange(self.n_envs)}

@@ -1,12 +1,12 @@
 """On-policy Monte Carlo control for ε-soft policies (Sutton and Barto, §5.4)."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from sb3_ac_family.checks import Count
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.tabular import Chooser
+from sb3_ac_family.declarations import shared_among_envs, state
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.policies.tabular import EXPLORE
 
@@ -16,20 +16,26 @@ class MCControl(TabularControl, OnPolicy):  # type: ignore[misc]
 
     default_log_interval = 200
 
+    n_steps: Count = shared_among_envs(4096, least=8, most=128)
+
+    _noise: np.ndarray = state(np.zeros(0))
+
     def chooser(self) -> Chooser:
-        noise = self._noise(self.exploration_rate)
-        return lambda states, masks: self.policy.pick(states, masks, next(noise))
+        ε = self.exploration_rate
+        return lambda states, masks: self.policy.pick(states, masks, self._next_noise(ε))
 
     def update(self, episodes: Episodes) -> None:
         G = self.returns(episodes)
         self.Q.move_toward(self.pair_visits(episodes), G, self.step_size)  # Q ← Q + α(G − Q)
 
-    def _noise(self, ε: float) -> Iterator[np.ndarray]:
-        """For each step, noise that explores with probability ε. Drawing many steps at once is much cheaper."""
-        shape = (min(self.n_steps, 1 + 4096 // self.n_envs), self.n_envs)
-        while True:
+    def _next_noise(self, ε: float) -> np.ndarray:
+        """Noise that explores with probability ε. Drawing it for many steps at once is much cheaper."""
+        if self.trajectory.pos == 0 or not len(self._noise):
+            shape = (min(self.n_steps, 1 + 4096 // self.n_envs), self.n_envs)
             scale = np.where(self.rng.random((*shape, 1)) < ε, EXPLORE, 1.0)
-            yield from scale * self.rng.random((*shape, self.n_actions))
+            self._noise = scale * self.rng.random((*shape, self.n_actions))
+        noise, self._noise = self._noise[0], self._noise[1:]
+        return noise
 
     @property  # type: ignore[misc]
     def exploration_rate(self) -> float:

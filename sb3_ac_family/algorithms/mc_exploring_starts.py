@@ -8,7 +8,7 @@ from sb3_ac_family.checks import Count, Flag, Fraction
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.tabular import Chooser
-from sb3_ac_family.declarations import setting, state, unused
+from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.experience.loops import LoopDetector
 from sb3_ac_family.experience.starts import RandomStarts
@@ -28,7 +28,7 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
         default=True, doc="Cut an episode whose last 16 states go in a circle, and start another."
     )
     max_episode_steps: Count = setting(default=200, doc="Cut any other episode here, and start another.")
-    n_steps: Count = 64
+    n_steps: Count = shared_among_envs(2048, least=8, most=64)
     exploration_initial_eps: Fraction = unused(0.0)
     exploration_final_eps: Fraction = unused(0.0)
     exploration_fraction: Fraction = unused(0.0)
@@ -47,12 +47,10 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
         G = self.returns(episodes)
         self.Q.move_toward(self.pair_visits(episodes), G, self.step_size)  # Q ← Q + α(G − Q)
 
-    def _begin_episodes(
-        self, envs: np.ndarray, obs: Any, states: np.ndarray, infos: list, was_reset: np.ndarray
-    ) -> Any:
-        states[envs], start_infos = self._starts.restart(envs, was_reset, self.rng)
-        for env, info in zip(envs.tolist(), start_infos, strict=True):
-            infos[env] = info
+    def _begin_episodes(self, envs: np.ndarray, obs: Any, states: np.ndarray, was_reset: np.ndarray) -> Any:
+        states[envs], infos = self._starts.restart(envs, was_reset, self.rng)
+        if reader := self._reader(self.env):
+            self._masks = reader.replaced(self._masks, envs, infos)
         return self.index.batch(states)
 
     def _episodes_to_cut(self, states: np.ndarray) -> list[int]:

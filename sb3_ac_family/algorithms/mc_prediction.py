@@ -1,8 +1,10 @@
 """Monte Carlo prediction (Sutton and Barto, §5.1 and §5.2)."""
 
+from sb3_ac_family.checks import Count
 from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.tabular import Chooser
+from sb3_ac_family.declarations import shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.policies.tabular import draw
 
@@ -11,6 +13,8 @@ class MCPrediction(TabularPrediction, OnPolicy):  # type: ignore[misc]
     """Follow a given policy, and average the returns that follow each state into V, and each action into Q."""
 
     default_log_interval = 200
+
+    n_steps: Count = shared_among_envs(4096, least=8, most=128)
 
     def chooser(self) -> Chooser:
         return lambda states, masks: draw(self.policy.probabilities(states, masks), self.rng)

@@ -9,10 +9,11 @@ from stable_baselines3.common.utils import LinearSchedule
 from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
-from sb3_ac_family.declarations import setting, unused
+from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
 from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
+from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
 from sb3_ac_family.nets.network import Network
 from sb3_ac_family.spaces.observations import Observations
@@ -28,6 +29,7 @@ BRAKED_STD = 0.4
 class NPG(PolicyGradientAlgorithm):
     """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
 
+    default_steps_per_env = 1536
     normalized_actors = ()
     earlier_defaults: ClassVar = {"std_damping": 0.0}
 
@@ -37,12 +39,21 @@ class NPG(PolicyGradientAlgorithm):
     std_damping: NonNegative = setting(default=100.0, doc="Brakes the fall of a Gaussian's σ once it is below 0.4.")
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
     kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
-    sub_sampling_factor: Count = setting(default=2, doc="Solve with the F of every n-th state.")
+    sub_sampling_factor: Count = setting(
+        default=auto("rows / 1024, at least 2", lambda model: max(model._rows_per_update() // 1024, 2)),
+        doc="Solve with the F of one state in so many.",
+    )
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
-    n_steps: Count = 2048
+    n_steps: Count = shared_among_envs(2048, least=32)
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
-    n_critic_updates: CountOrZero = setting(default=5, doc="Passes of the critic over each rollout.")
-    batch_size: Count = setting(default=256, doc="Rows in one step of the critic.")
+    n_critic_updates: CountOrZero = setting(
+        default=auto("20,480 / rows, from 1 to 5", lambda model: min(-(-20_480 // model._rows_per_update()), 5)),
+        doc="Passes of the critic over each rollout.",
+    )
+    batch_size: Count = setting(
+        default=auto("rows / 64, at least 256", lambda model: max(model._rows_per_update() // 64, 256)),
+        doc="Rows in one step of the critic.",
+    )
     use_sde: Flag = setting(default=False, fixed=True, doc="Explore with gSDE.")
     sde_sample_freq: Integer = setting(default=-1, doc="Steps between draws of gSDE's noise, or -1 for once a rollout.")
     max_grad_norm: Limit | None = unused(None)
@@ -63,7 +74,8 @@ class NPG(PolicyGradientAlgorithm):
 
         F = sampled_F = Fisher(π, distribution)
         if self.sub_sampling_factor > 1:
-            rows = self.rng.permutation(len(A))[:: self.sub_sampling_factor]
+            sequences = Sequences(S)
+            rows = sequences.rows(self.rng.permutation(sequences.count)[:: self.sub_sampling_factor])
             sampled_F = Fisher(actor.linearize(take(S, rows)), distribution)
         damping, precondition = self._damping(actor, g), None
         if self.kfac:
@@ -99,6 +111,12 @@ class NPG(PolicyGradientAlgorithm):
                 own += self.std_damping * shortfall**2 * (slope < 0)
         return damping
 
+    def _can_keep_tensors(self) -> bool:
+        return super()._can_keep_tensors() and not self.kfac
+
+    def _has_work_for_a_gpu(self) -> bool:
+        return super()._has_work_for_a_gpu() and not self.kfac
+
     def _is_frozen(self) -> bool:
         return False  # `learning_rate` is only the critic's.
 
@@ -133,8 +151,8 @@ class NPG(PolicyGradientAlgorithm):
     def _check_combination(self) -> None:
         if self.target_kl is None and self.step_size is None:
             raise ValueError("target_kl and step_size are both None: give one of them a number above 0")
-        if self.kfac and not (self.cg_damping > 0 and self.policy.networks().in_numpy):
+        if self.kfac and not (self.cg_damping > 0 and self.policy.networks().in_numpy and not self.policy.memory_size):
             raise ValueError(
                 "kfac=True needs cg_damping above 0, and networks of Linear layers and common activations on the CPU, "
-                "with no gSDE and no learned feature extractor"
+                "with no gSDE, no memory and no learned feature extractor"
             )

@@ -7,7 +7,7 @@ from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
-from sb3_ac_family.declarations import setting
+from sb3_ac_family.declarations import setting, shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes, Visits
 from sb3_ac_family.maths.importance import following, log_ratio_products
 from sb3_ac_family.mdp.policies import PolicyLike
@@ -32,7 +32,7 @@ class OffPolicyMCControl(TabularControl, OffPolicy):
         default=None, doc="Cut the return of a longer episode here. None means 50 if cut returns are completed."
     )
     skip_untried: Flag = True
-    train_freq: Frequency = 64
+    train_freq: Frequency = shared_among_envs(2048, least=8, most=64)
 
     def chooser(self) -> Chooser:
         def choose(states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

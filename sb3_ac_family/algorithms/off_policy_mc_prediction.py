@@ -9,7 +9,7 @@ from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
-from sb3_ac_family.declarations import setting
+from sb3_ac_family.declarations import setting, shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.maths.importance import following, log_ratio_products, per_decision_returns
 from sb3_ac_family.mdp.policies import PolicyLike
@@ -29,12 +29,12 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
         default=None, fixed=True, doc="Divide by the sum of the weights, not their number. True unless `per_decision`."
     )
     per_decision: Flag = setting(default=False, fixed=True, doc="Weight each reward only by the actions before it.")
-    train_freq: Frequency = 128
+    train_freq: Frequency = shared_among_envs(4096, least=8, most=128)
 
     def chooser(self) -> Chooser:
         def choose(states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-            b = self.policy.rows(self._given_tables["behavior_policy"], states, None, "behavior_policy")
-            return self.draw_off_policy(b, self.policy.probabilities(states, None))
+            b = self.policy.rows(self._given_tables["behavior_policy"], states, masks, "behavior_policy")
+            return self.draw_off_policy(b, self.policy.probabilities(states, masks))
 
         return choose
 
@@ -93,9 +93,12 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
 
     def _has_enough_episodes(self) -> dict[str, np.ndarray]:
         """An average of weighted returns is about as near to normal as one of n E[W²]³ / E[W³]² plain ones."""
-        policies = self._given_tables["target_policy"], self._given_tables["behavior_policy"]
+        allowed = (
+            self._given_tables[name] * self.policy.last_masks.numpy() for name in ("target_policy", "behavior_policy")
+        )
+        π, b = [table / table.sum(axis=1, keepdims=True).clip(1e-300) for table in allowed]
         γ = self.gamma if self.per_decision else 1
-        W2, W3 = (self.Q.transitions.weight_moments(*policies, power, γ) for power in (2, 3))
+        W2, W3 = (self.Q.transitions.weight_moments(π, b, power, γ) for power in (2, 3))
         enough = super()._has_enough_episodes()
         for name in enough:
             table = self.policy.tables[name]

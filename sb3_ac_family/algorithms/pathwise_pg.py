@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate
-from sb3_ac_family.core.algorithm import FALLING_RATE, Stats, copy_dicts
+from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
+from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience.replay import Batch
@@ -14,6 +15,7 @@ from sb3_ac_family.maths.arrays import Array, like, namespace, root_mean_square,
 from sb3_ac_family.maths.pathwise import Actions
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.policies.pathwise import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_ac_family.policies.recurrent import WITH_MEMORY
 from sb3_ac_family.spaces.observations import Observations
 
 UNITS_INTERVAL = 100
@@ -28,6 +30,7 @@ class PathwisePG(ReplayAlgorithm):
 
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
     default_timesteps = 50_000
+    default_steps_per_env = 1000
 
     learning_rate: Rate = setting(default=FALLING_RATE, doc="Of the actor and the critics.")  # type: ignore[assignment]
     target_update_interval: Count | None = setting(
@@ -122,6 +125,14 @@ class PathwisePG(ReplayAlgorithm):
             batch = self.sample(4 * self.batch_size)
             values = networks.critic((batch.observations, batch.actions))
             self.policy.adapt_units(batch.observations, self._targets(networks, batch), values)
+
+    def _get_policy_from_name(self, policy_name: str) -> Any:
+        if policy_name in WITH_MEMORY:
+            raise ValueError(
+                f"PathwisePG cannot train {policy_name}: it replays single transitions, without the history that "
+                "memory needs. NPG, REINFORCE, QActorCritic and A3C can."
+            )
+        return super()._get_policy_from_name(policy_name)
 
     def _choose_defaults(self) -> None:
         self.policy_defaults = {"net_arch": [64, 64], "n_critics": 1, "layer_norm": True, "standardize": True}

@@ -3,7 +3,7 @@
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
-from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.declarations import setting, shared_among_envs, state
 from sb3_ac_family.maths.action_features import action_features, mean_action_features
 from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
 from sb3_ac_family.nets.units import ValueUnit
@@ -15,6 +15,7 @@ class QActorCritic(PolicyGradientAlgorithm):
     """Ψ = Q(s, a) − V(s), both learned. Sampled returns train the critics and never reach the actor."""
 
     default_timesteps = 150_000
+    default_steps_per_env = 1600
     default_log_interval = 10
     policy_extension = QPolicy
 
@@ -28,7 +29,7 @@ class QActorCritic(PolicyGradientAlgorithm):
     saturation_penalty: NonNegative = setting(
         default=1.0, doc="How hard a Box action's mean is pulled back inside the bounds, relative to the size of Ψ."
     )
-    n_steps: Count = 256
+    n_steps: Count = shared_among_envs(256, least=8)
     learning_rate: Rate = FALLING_RATE
     actor_rate_factor: NonNegative | None = setting(  # type: ignore[assignment]
         default=None, doc="The actor's rate, as a multiple of `learning_rate`. None means 0.3 for Box actions, else 1."

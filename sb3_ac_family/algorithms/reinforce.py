@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
-from sb3_ac_family.declarations import setting, state, unused
+from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes
+from sb3_ac_family.maths.arrays import like
 from sb3_ac_family.maths.returns import standardize
 
-BASELINE_BATCH_SIZE = 128
+BASELINE_BATCH_SIZE, BASELINE_BATCHES = 128, 64
+"""A pass of the baseline has batches of this size, or larger ones if there would be more than so many."""
 MEAN_RETURN_RATE = 0.2
 MAX_EPISODE_STEPS = 100_000
 
@@ -23,6 +24,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     """Ψ = G − b: a sampled return less a baseline, from whole episodes."""
 
     default_timesteps = 300_000
+    default_steps_per_env = 6400
     default_log_interval = 10
     stops_at_budget = True
 
@@ -34,7 +36,11 @@ class REINFORCE(PolicyGradientAlgorithm):
         default=None, doc="At a time limit, add V(last state). By default it is added where V is learned."
     )
     normalize_advantage: Flag = setting(default=False, doc="Standardise the weights of each update.")
-    n_steps: Count = setting(default=512, doc="Steps from each env between updates, which use the episodes that ended.")
+    n_steps: Count = setting(
+        default=shared_among_envs(512, least=64),
+        doc="Steps from each env between updates, which use the episodes that ended.",
+    )
+    max_sequence_length: Count | None = None
     n_critic_updates: Count = setting(default=2, doc="Passes of the learned baseline over each update's episodes.")
     learning_rate: Rate = 2e-3
     actor_rate_factor: NonNegative = 0.5
@@ -46,7 +52,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     _assembler: EpisodeAssembler = state()
 
     def update(self, episodes: Episodes) -> Stats:
-        S, A, V = episodes.observations, episodes.choices, self.trajectory.evaluate
+        S, A, V = episodes.inputs(self.max_sequence_length), episodes.choices, self.trajectory.evaluate
         bootstraps = self._learns_values and self.bootstrap_truncated is not False and episodes.cut.any()
         G = episodes.returns(self.gamma, V(episodes.cut_at) if bootstraps else 0.0)
         if not self.return_to_go:
@@ -56,22 +62,22 @@ class REINFORCE(PolicyGradientAlgorithm):
         b: Any = 0.0
         if self.baseline and self.learned_baseline:
             b = V(S)
-            self.fit_values(S, G, self.n_critic_updates, BASELINE_BATCH_SIZE)
+            self.fit_values(S, G, self.n_critic_updates, max(BASELINE_BATCH_SIZE, len(G) // BASELINE_BATCHES))
         elif self.baseline:
             b = float(G.mean()) if self.mean_return is None else self.mean_return
             self.mean_return = b + MEAN_RETURN_RATE * (float(G.mean()) - b)
 
         Ψ = standardize(G - b) if self.normalize_advantage else G - b
         if self.discount_weights:
-            Ψ *= self.gamma**episodes.times
+            Ψ *= like(self.gamma**episodes.times, Ψ)
         # A sum over steps, divided by a constant: a mean over them would favour short episodes.
         self.ascend(S, A, Ψ * (len(Ψ) / (self.n_steps * self.n_envs)), of_rewards=not self.normalize_advantage)
-        return describe_critic(b, G) if isinstance(b, np.ndarray) else {}
+        return describe_critic(b, G) if self.baseline and self.learned_baseline else {}
 
     def train(self) -> None:
         self._refuse_edited_estimates()
         if episodes := self._assembler.add(self.trajectory):
-            with self._updating(episodes.observations, episodes.returns(self.gamma)):
+            with self._updating(episodes.inputs(self.max_sequence_length), episodes.returns(self.gamma)):
                 self._record(self._describe_policy() | self.update(episodes))
 
     @property

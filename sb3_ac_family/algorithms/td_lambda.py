@@ -10,12 +10,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, state, unused
-from sb3_ac_family.experience.collector import Infos
-from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, take, to_numpy, weighted_sum
+from sb3_ac_family.maths.arrays import Array, Situations, like, n_rows, namespace, take, to_numpy, weighted_sum
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.nets.network import Network
 from sb3_ac_family.nets.units import Standardize
+from sb3_ac_family.policies.recurrent import has_memory
 from sb3_ac_family.policies.units import follow_returns
 from sb3_ac_family.spaces.observations import Observations
 
@@ -29,6 +29,8 @@ class Step(NamedTuple):
     next_observations: Observations
     discounts: Array
     """γ, or 0 where the episode terminated."""
+    shares: Array | None = None
+    """Each env's weight in the average, where some were only reset."""
 
 
 @dataclass
@@ -50,6 +52,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     """
 
     default_timesteps = 200_000
+    default_steps_per_env = 2000
     default_log_interval = 10
     stops_at_budget = True
 
@@ -60,6 +63,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each step's two update directions to this length.")
     n_steps: Count = unused(256)  # The steps that a line of the log covers.
     actor_rate_factor: NonNegative = unused(1.0)
+    max_sequence_length: Count | None = unused(None)
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
 
@@ -81,10 +85,11 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
             z.discounts *= self.gamma
 
         unit = self.value_unit  # Both steps count in standard units of value.
-        mean_δ = δ / (len(δ) * unit)
+        mean_δ = δ / (len(δ) * unit) if step.shares is None else δ * step.shares / unit
         δz_critic, δz_actor = weighted_sum(mean_δ / unit, z.critic), weighted_sum(mean_δ, z.actor)
         if ent_coef := self.value_of(self.ent_coef):
-            δz_actor += π.gradient(ent_coef / (len(δ) * unit) * distribution.entropy_gradient(π.outputs))
+            shares = 1 / len(δ) if step.shares is None else step.shares[:, None]
+            δz_actor += π.gradient(ent_coef / unit * shares * distribution.entropy_gradient(π.outputs))
         self._move(networks, networks.critic, self.critic_learning_rate, δz_critic)  # w ← w + αʷ δ zʷ
         if moves_actor:
             self._move(networks, networks.actor, self.lr_schedule, δz_actor)  # θ ← θ + αᶿ δ zᶿ
@@ -103,7 +108,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
             z = self._traces = Traces(critic, actor, *(namespace(values).ones_like(values) for _ in range(2)))
         return z
 
-    def _after_step(self, new_obs: Any, infos: Infos) -> None:
+    def _after_step(self, step: Any) -> None:
         rollout, row = self.trajectory, self.trajectory.pos - 1
         rollout.note("R", rollout.rewards[row], row)
         if row == 0:
@@ -121,14 +126,20 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
 
     def _learn_from(self, row: int, moves_actor: bool = True) -> None:
         rollout = self.trajectory
+        real = ~rollout.notes["idle"][row] if "idle" in rollout.notes else None
+        if real is not None and not real.any():
+            return
         if self.policy.needs_value_unit:
             follow_returns(self.policy, rollout.rewards[row])
-        ended = rollout.dones[row].nonzero()[0].tolist()
-        discounts = np.array([self.gamma] * self.n_envs, np.float32)
-        for env in ended:
-            discounts[env] *= (row, env) in rollout.cut_off
+        ended, observations = rollout.dones[row].nonzero()[0].tolist(), take(rollout.all_observations, row)
+        discounts = np.full(self.n_envs, self.gamma, np.float32)
+        if ended:
+            discounts[ended] *= rollout.cut_off[row][0][ended] if row in rollout.cut_off else 0
+        if "forbidden" in rollout.notes:
+            observations = Situations(observations=observations, forbidden=rollout.notes["forbidden"][row])
         rewards, successors = rollout.rewards[row].astype(np.float32), rollout.successors(row)
-        step = (take(rollout.all_observations, row), rollout.choices[row], rewards, successors, discounts)
+        step: tuple = (observations, rollout.choices[row], rewards, successors, discounts)
+        step += () if real is None else (np.float32(real / real.sum()),)
         networks = self.policy.networks(checked=False)
 
         self._current_progress_remaining = 1 - (self.num_timesteps - self.n_envs) / self._total_timesteps
@@ -142,11 +153,13 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     def train(self) -> None:
         """The updates were made as the steps came, but a new policy's first rollout gives it its units first."""
         rollout, notes = self.trajectory, self.trajectory.notes
-        observations, is_new = merge_envs(rollout.observations), self._is_first_rollout
+        observations, is_new = rollout.input_rows(None), self._is_first_rollout
         self._refuse_edited_estimates()
+        if not n_rows(observations):
+            return
         if is_new:
             self._is_first_rollout = False
-            self._adapt_units(observations, discounted_sum(rollout.rewards, self.gamma * ~rollout.dones))
+            self._adapt_units(observations, rollout.rows(discounted_sum(rollout.rewards, self.gamma * ~rollout.dones)))
             for row in range(rollout.pos):  # An actor that moved would no longer be the one that took these steps.
                 self._learn_from(row, moves_actor=False)
         if not np.array_equal(notes["R"], rollout.rewards):
@@ -155,9 +168,24 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
                 "cannot count. Change locals['rewards'] in the callback's _on_step."
             )
         self._start_update(observations, count=0)
-        self._record(self._describe_policy() | describe_critic(notes["V"], notes["V"] + notes["δ"]))
+        V, δ = rollout.rows((notes["V"], notes["δ"]))
+        self._record(self._describe_policy() | describe_critic(V, V + δ))
         if not is_new and self._units_are_due(rollout.rewards.size):
-            self._adapt_units(observations, notes["V"] + notes["δ"])
+            self._adapt_units(observations, V + δ)
+
+    def _build(self) -> None:
+        if has_memory(self.policy_class):
+            raise ValueError(
+                f"TDLambdaActorCritic cannot train {self.policy_class.__name__}: a trace of one step's gradients "
+                "does not reach back through memory. NPG, REINFORCE, QActorCritic and A3C can."
+            )
+        super()._build()
+
+    def _rows_per_update(self) -> int:
+        return self.n_envs
+
+    def _can_keep_tensors(self) -> bool:
+        return False  # Each step is an update, which must be known to be finite before it is applied.
 
     def _on_stop(self) -> None:
         if self._is_first_rollout:

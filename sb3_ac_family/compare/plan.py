@@ -19,6 +19,7 @@ from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
 from sb3_ac_family.compare.hyperparams import Entries, StrictLoader, find_entry, read_entries, refuse_misspelt_entry
 from sb3_ac_family.compare.optimum import exact_optimum
 from sb3_ac_family.compare.settings import MAX_SEED, SEEDS_PER_RUN, Experiment, Task, Variant, fingerprint, plain
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.zoo.checks import check_observations, read_entry, read_env_kwargs
 from sb3_ac_family.zoo.entries import fit_to_observations
 from sb3_ac_family.zoo.values import NumberLoader
@@ -150,14 +151,15 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         wrap = get_wrapper_class(hyperparams)
         wrapped = wrap(env) if wrap else env
         _check_actions(variant, env_id, wrapped.action_space)
-        with _refusing(f"{variant.label} cannot run on {env_id}"):
-            check_observations(wrapped.observation_space)
         if entry_name == "default" and variant.conf is None:
             own = {name: hyperparams[name] for name in variant.hyperparams if name in hyperparams}
             fitted = _fit(variant.algo, hyperparams, wrapped.observation_space) | own
             if changes := _changes(hyperparams, fitted):
                 notes.append(f"The default entry was fitted to the observations: {changes}.")
             hyperparams = fitted
+        wrap = get_wrapper_class(hyperparams)
+        with _refusing(f"{variant.label} cannot run on {env_id}"):
+            check_observations((wrap(env) if wrap else env).observation_space)
 
     _check_policy(variant.algo, hyperparams.get("policy"), subject)
     if options.n_timesteps is None and "n_timesteps" not in hyperparams:
@@ -235,7 +237,7 @@ def _fit(algo: str, entry: dict[str, Any], observation_space: gym.Space) -> dict
     """A `default` entry, changed as little as it takes to run on these observations."""
     if algo in catalogue.BUILT_IN_ACTIONS and isinstance(observation_space, spaces.Tuple):
         return {**entry, "env_wrapper": "gymnasium.wrappers.FlattenObservation"}
-    return fit_to_observations(entry, observation_space)
+    return fit_to_observations(entry, observation_space, issubclass(ALGOS[algo], FamilyAlgorithm))
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:

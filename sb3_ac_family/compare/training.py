@@ -26,6 +26,7 @@ from sb3_ac_family.compare.evaluation import play_episodes
 from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run
 from sb3_ac_family.compare.snapshots import Snapshots
 from sb3_ac_family.compare.sources import refuse_other_sources, versions_here
+from sb3_ac_family.experience.masks import attach_masks
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 
 MAX_EVALUATION_ENVS = 25
@@ -126,6 +127,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
 
         scores = []
         with closing(manager.evaluation_envs()) as env:
+            attach_masks(env)
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)
                 set_random_seed(FIRST_EVALUATION_SEED)

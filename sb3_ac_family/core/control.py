@@ -17,7 +17,6 @@ class TabularControl(TabularAlgorithm):
     exploration_initial_eps: Fraction = setting(default=1.0, doc="ε at the start.")
     exploration_final_eps: Fraction = setting(default=0.05, doc="ε once it has fallen.")
     exploration_fraction: Fraction = setting(default=0.2, doc="The share of the budget over which ε falls.")
-    use_action_mask: Flag = setting(default=True, doc='Keep to the actions that `info["action_mask"]` allows.')
     skip_untried: Flag = setting(
         default=False, fixed=True, doc="Let the greedy choice pass over actions that have no return yet."
     )

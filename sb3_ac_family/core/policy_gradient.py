@@ -6,23 +6,16 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.utils import explained_variance
 
 from sb3_ac_family.checks import Limit, NonNegative, Rate
 from sb3_ac_family.core.actor_critic import ActorCriticAlgorithm
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.rollout import ESTIMATES, Rollout
-from sb3_ac_family.maths.arrays import (
-    Array,
-    like,
-    merge_envs,
-    n_rows,
-    take,
-    to_numpy,
-)
+from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, precise, root_mean_square, take
 from sb3_ac_family.maths.distributions import Gaussian
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
+from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.nets.units import ValueUnit
 from sb3_ac_family.policies.agreement import require_one_function
@@ -36,9 +29,10 @@ UNITS_KL = 1e-3
 
 
 class Batch(NamedTuple):
-    """A rollout with a row for each step of each env, in the networks' kind of array."""
+    """A rollout with a row for each transition, in the networks' kind of array."""
 
     observations: Observations
+    """With masks or memory these are `Situations`, which the networks take as they take observations."""
     actions: Array
     advantages: Array
     returns: Array
@@ -64,7 +58,7 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         """Improve the policy from a `Batch`. What it returns is logged."""
         raise NotImplementedError(f"{type(self).__name__} must define update, or train as in SB3")
 
-    def estimate_advantages(self, rollout: Rollout, values: np.ndarray, next_values: np.ndarray) -> np.ndarray:
+    def estimate_advantages(self, rollout: Rollout, values: Array, next_values: Array) -> Array:
         """GAE. Every array has the shape (steps, envs), and at a time limit s′ is the episode's last state."""
         δ = td_errors(rollout.rewards, values, next_values, rollout.terminated, self.gamma)
         return generalized_advantages(δ, rollout.dones, self.gamma, self.gae_lambda)
@@ -105,9 +99,10 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         """The running size of the returns, or 1 if the policy does not standardise."""
         return float(getattr(self.policy.value_net, "unit", 1.0)) or 1.0
 
-    def value_gradient(self, V: Linearization, targets: Array) -> Array:
+    def value_gradient(self, V: Linearization, targets: Array, unit: float | None = None) -> Array:
         """Of the mean of (V(s) − target)², in standard units."""
-        return V.gradient((V.outputs - like(targets, V.outputs)[:, None]) * (2 / len(targets) / self.value_unit**2))
+        scale = 2 / len(targets) / (unit or self.value_unit) ** 2
+        return V.gradient((V.outputs - like(targets, V.outputs)[:, None]) * scale)
 
     def fit_values(
         self,
@@ -123,22 +118,26 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         descent, targets = networks.descent(self.policy.optimizer, critic), critic.own(targets)
         with ValueUnit([self.policy.value_net]).suited_to(targets) as unit:
             # A head that keeps a unit of its own still outputs values. Any other now outputs them divided by `unit`.
-            scaled = targets * (self.value_unit / unit)
-            for rows in self._batches(len(scaled), n_epochs, batch_size):
-                descent.step(self.value_gradient(critic.linearize(take(observations, rows)), scaled[rows]))
+            own_unit = self.value_unit
+            scaled = targets * (own_unit / unit)
+            for rows in self._batches(Sequences(observations), len(scaled), n_epochs, batch_size):
+                descent.step(self.value_gradient(critic.linearize(take(observations, rows)), scaled[rows], own_unit))
 
-    def _batches(self, n_rows: int, n_epochs: int, batch_size: int | None) -> Iterable[Any]:
+    def _batches(self, sequences: Sequences, n_rows: int, n_epochs: int, batch_size: int | None) -> Iterable[Any]:
         for _ in range(n_epochs):
             if batch_size is None:
                 yield slice(None)
             else:  # The batches are of nearly equal size.
-                yield from np.array_split(self.rng.permutation(n_rows), -(-n_rows // batch_size))
+                n_batches = min(-(-n_rows // batch_size), sequences.count)
+                yield from map(sequences.rows, np.array_split(self.rng.permutation(sequences.count), n_batches))
 
     # Training
 
     def train(self) -> None:
         """Make one update from `rollout_buffer`, and log it."""
         batch = self._batch()
+        if not len(batch.actions):  # The simulator has done nothing but reset.
+            return
         stats = self._describe_rollout()
         with self._updating(batch.observations, batch.returns):
             self._record(stats | (self.update(batch) or {}))
@@ -180,7 +179,8 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
             for name in ESTIMATES:  # SB3's `get` leaves them flat, env by env.
                 array = getattr(buffer, name)
                 setattr(rollout, name, array.reshape(rollout.n_envs, -1).T if buffer.generator_ready else array)
-        columns = merge_envs((rollout.observations, rollout.choices, rollout.advantages, rollout.returns))
+        columns = rollout.rows((rollout.choices, rollout.advantages, rollout.returns))
+        columns = (rollout.input_rows(self.max_sequence_length), *columns)
         return Batch(*self.policy.networks().actor.own(columns))
 
     def _start_update(self, observations: Observations, count: int = 1) -> None:
@@ -197,20 +197,20 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
             )
 
     def _describe_rollout(self) -> Stats:
-        return self._describe_policy() | describe_critic(self.trajectory.values, self.trajectory.returns)
+        rollout = self.trajectory
+        return self._describe_policy() | describe_critic(*rollout.rows((rollout.values, rollout.returns)))
 
     def _describe_policy(self) -> Stats:
-        distribution, outputs = self.policy.distribution, merge_envs(self.trajectory.notes["outputs"])
+        distribution, outputs = self.policy.distribution, self.trajectory.rows(self.trajectory.notes["outputs"])
         entropy = float(distribution.entropy(outputs).mean())
         stats = {"entropy": entropy, "entropy_loss": -entropy}
         if isinstance(distribution, Gaussian):
-            stats["std"] = float(np.exp(distribution.split(outputs)[1]).mean())
+            stats["std"] = float(namespace(outputs).exp(distribution.split(outputs)[1]).mean())
         return stats
 
 
 def describe_critic(values: Array, targets: Array) -> Stats:
-    values, targets = to_numpy(values).ravel(), to_numpy(targets).ravel()
-    return {
-        "value_loss": float(np.mean((targets - values) ** 2)),
-        "explained_variance": explained_variance(values, targets),
-    }
+    errors = precise(targets) - values
+    spread, left = (root_mean_square(x - x.mean()) for x in (precise(targets), errors))
+    explained = 1 - (left / spread) ** 2 if spread else math.nan
+    return {"value_loss": root_mean_square(errors) ** 2, "explained_variance": explained}

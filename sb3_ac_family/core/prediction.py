@@ -81,10 +81,18 @@ class TabularPrediction(TabularAlgorithm):
 
     def _on_budget_spent(self, callback: BaseCallback) -> None:
         """Step on until each env has ended its episode, and learn from just those."""
-        n_late, began = self._n_under_way(), self._clock.now
+        n_late, began, steps = self._n_under_way(), self._clock.now, self.trajectory
+        waiting = np.ones(self.n_envs, bool)
+
+        def all_have_ended(taken: int) -> bool:
+            if taken:
+                ends, idle = steps.dones[steps.pos - 1], steps.notes.get("idle")
+                waiting[ends if idle is None else ends & ~idle[steps.pos - 1]] = False
+            return not waiting.any()
+
         if not n_late:
             return
-        if not self._collect(self.env, callback, lambda taken: bool(self._clock.ages().max() < taken)):
+        if not self._collect(self.env, callback, all_have_ended):
             self._cut_every_episode()
         # Which episodes the other envs are now in depends on how long the last one took, so those are not wanted.
         self._clock.restart(np.flatnonzero(self._clock.ages() < self._clock.now - began))
@@ -115,7 +123,7 @@ class TabularPrediction(TabularAlgorithm):
         steps, envs = self.trajectory, np.flatnonzero(self._clock.ages())
         if self.bootstrap_truncated:
             steps.dones[steps.pos - 1, envs] = True
-            steps.cut_off |= {(steps.pos - 1, env): steps.all_observations[steps.pos, [env]] for env in envs.tolist()}
+            steps.cut(self._clock.ages() > 0, steps.all_observations[steps.pos].copy(), steps.pos - 1)
             self._clock.restart(envs)
 
     # Results

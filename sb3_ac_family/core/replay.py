@@ -1,4 +1,4 @@
-"""The base of an algorithm that learns from a replay buffer: how steps get into it, and how it is saved."""
+"""The base of an algorithm that learns from a replay buffer: how steps get into it, and out of it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -8,55 +8,59 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
-from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
-from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag
-from sb3_ac_family.core.saving import File, safe_destination
-from sb3_ac_family.core.sb3_bases import OffPolicy
-from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.core.replay_buffer import KeepsReplay
+from sb3_ac_family.declarations import auto, setting, state, unused
 from sb3_ac_family.experience import replay
-from sb3_ac_family.experience.collector import Actor, Infos
+from sb3_ac_family.experience.backlog import Backlog
+from sb3_ac_family.experience.collector import Actor
 from sb3_ac_family.experience.normalization import Normalization
-from sb3_ac_family.experience.trajectory import Trajectory, written
+from sb3_ac_family.experience.steps import Step
+from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import map_arrays, take
 from sb3_ac_family.policies.pathwise import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations, zeros
 
-BUFFER_FORMAT_VERSION = 1
 BATCHES_IN_A_DRAW = 10
 LONGEST_TRAJECTORY = 1024
 EVERY_STEP = checks.frequency("train_freq", 1)
+MANY_ENVS = 16
 
 
-class ReplayAlgorithm(OffPolicy):
+def _gradient_steps(model: Any) -> int:
+    return -1 if model.n_envs <= MANY_ENVS else MANY_ENVS * checks.frequency("train_freq", model.train_freq).frequency
+
+
+class ReplayAlgorithm(KeepsReplay):
     """The buffer holds raw observations and rewards, and actions in [−1, 1], as in SB3."""
 
     default_log_interval = 4
     action_spaces = (spaces.Box,)
     keeps_raw_rewards: ClassVar = True
 
-    batch_size: Count = setting(default=128, doc="Transitions in one gradient step.")
+    batch_size: Count = setting(
+        default=auto("128, or 256 for many envs", lambda model: 128 if model.n_envs <= MANY_ENVS else 256),
+        doc="Transitions in one gradient step.",
+    )
     learning_starts: CountOrZero = setting(
         default=1000, doc="Transitions before training starts. A new model draws their actions uniformly."
     )
-    gradient_steps: CountOrAll = setting(default=-1, doc="In each round. -1 means one for each transition collected.")
-    action_noise: ActionNoise | None = setting(default=None, doc="SB3 noise, on a scale of −1 to 1, to explore with.")
-    n_steps: Count = setting(default=1, fixed=True, doc="Rewards summed before the target bootstraps.")
-    buffer_size: Count = setting(default=1_000_000, fixed=True, doc="Transitions kept.")
-    replay_buffer_class: type[ReplayBuffer] | None = setting(
-        default=None, fixed=True, doc="Such as SB3's `HerReplayBuffer`."
+    gradient_steps: CountOrAll = setting(
+        default=auto("-1, or 16 a step for more than 16 envs", _gradient_steps),
+        doc="In each round. -1 means one for each transition collected.",
     )
-    replay_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
-    optimize_memory_usage: Flag = setting(default=False, fixed=True, doc="SB3's option to store each observation once.")
+    use_action_mask: Flag = unused(False)
+    action_noise: ActionNoise | None = setting(default=None, doc="SB3 noise, on a scale of −1 to 1, to explore with.")
 
     policy: MlpPolicy = state()
     _normalization: Normalization | None = state(None, copied=False)
+    _backlog: Backlog | None = state(None)
     _round_start: int = state(0)
 
     @abstractmethod
@@ -102,82 +106,6 @@ class ReplayAlgorithm(OffPolicy):
             self._check_combination()
             self.replay_buffer.size()
 
-    # The buffer
-
-    @property
-    def replay_buffer(self) -> ReplayBuffer:
-        """Allocated at its first use, so a model that is loaded only to act has none."""
-        if vars(self).get("replay_buffer") is None:
-            self.replay_buffer = self._new_buffer()
-        return vars(self)["replay_buffer"]
-
-    @replay_buffer.setter
-    def replay_buffer(self, buffer: ReplayBuffer | None) -> None:
-        vars(self)["replay_buffer"] = buffer
-
-    def _new_buffer(self) -> ReplayBuffer:
-        space, options = self.policy.observation_space, dict(self.replay_buffer_kwargs or {})
-        kind = self.replay_buffer_class or (DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer)
-        if self.n_steps > 1:
-            kind, options = NStepReplayBuffer, options | {"n_steps": self.n_steps}
-        if issubclass(kind, NStepReplayBuffer):
-            options.setdefault("gamma", self.gamma)
-        if issubclass(kind, HerReplayBuffer):
-            options["env"] = self._env_for_goals()
-        return kind(
-            self.buffer_size, space, self.policy.action_codec.choice_space, device="cpu", n_envs=self.n_envs,
-            optimize_memory_usage=self.optimize_memory_usage, **options,
-        )  # fmt: skip
-
-    def _env_for_goals(self) -> VecEnv:
-        if self.env is None:
-            raise ValueError("HerReplayBuffer needs an env to compute rewards: pass env= to load, or call set_env")
-        return self.env
-
-    def _on_setting_changed(self, name: str) -> None:
-        super()._on_setting_changed(name)
-        if name == "gamma" and isinstance(buffer := vars(self).get("replay_buffer"), NStepReplayBuffer):
-            buffer.gamma = self.gamma
-
-    def __setstate__(self, kept: dict[str, Any]) -> None:
-        super().__setstate__(kept)
-        if isinstance(buffer := kept.get("replay_buffer"), HerReplayBuffer):
-            buffer.env = self.env  # A copy of that buffer has none.
-
-    def save_replay_buffer(self, path: File) -> None:
-        """Save the buffer as SB3 does. An existing file is replaced only once the new one is whole."""
-        vars(self.replay_buffer)["format_version"] = BUFFER_FORMAT_VERSION
-        with safe_destination(path, "pkl") as file:
-            super().save_replay_buffer(file)
-
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
-        """Load a buffer as SB3 does. One of another kind or number of envs is copied into this model's kind."""
-        saved, own = load_from_pkl(path, self.verbose), self.replay_buffer
-        if not isinstance(saved, ReplayBuffer):
-            raise ValueError(f"{path} holds a {type(saved).__name__}, not what save_replay_buffer writes")
-        if (version := getattr(saved, "format_version", 1)) > BUFFER_FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this release reads up to version {BUFFER_FORMAT_VERSION}. "
-                "Upgrade sb3-ac-family."
-            )
-        if (saved.obs_shape, saved.action_dim) != (own.obs_shape, own.action_dim):
-            raise ValueError(
-                f"{path} holds observations of shape {saved.obs_shape} and {saved.action_dim} actions, "
-                f"but this model has {own.obs_shape} and {own.action_dim}"
-            )
-        replay.count_as(saved, own.observation_space)
-        if all(getattr(saved, key, 0) == getattr(own, key, 0) for key in ("__class__", "n_envs", "n_steps", "gamma")):
-            saved.device, self.replay_buffer = own.device, saved
-            if isinstance(saved, HerReplayBuffer):
-                saved.set_env(self._env_for_goals())
-            if truncate_last_traj:
-                replay.end_episodes(saved)
-        elif saved.optimize_memory_usage or own.optimize_memory_usage:
-            raise ValueError(f"With optimize_memory_usage, {path} must be loaded with the settings and n_envs it had")
-        else:
-            self.replay_buffer = own = None  # type: ignore[assignment]
-            replay.refill(self.replay_buffer, saved)
-
     def sample(self, batch_size: int) -> replay.Batch:
         """Transitions from the buffer, in the networks' kind of array."""
         if not replay.can_sample(self.replay_buffer):
@@ -209,6 +137,11 @@ class ReplayAlgorithm(OffPolicy):
         super()._on_env_reset()
         self._last_original_obs = None
         replay.end_episodes(self.replay_buffer)
+        if self._backlog:
+            self._backlog.end_episodes()
+
+    def _rows_per_update(self) -> int:
+        return self.batch_size
 
     def _collect_rollout(self, callback: BaseCallback) -> bool:
         self._round_start = self.num_timesteps
@@ -233,7 +166,7 @@ class ReplayAlgorithm(OffPolicy):
         self.policy.networks(checked=not (self._n_updates and self.gradient_steps and self.train_freq == EVERY_STEP))
         self._normalization = self._normalizer()
 
-        def act(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+        def act(observations: Observations, masks: None) -> tuple[np.ndarray, np.ndarray]:
             if self._normalization and self._last_original_obs is None:
                 self._last_original_obs = self._normalization.latest_raw(self._last_obs)
             return self._sample_action(self.learning_starts, self.action_noise, self.n_envs)[::-1]
@@ -254,11 +187,10 @@ class ReplayAlgorithm(OffPolicy):
         actions = np.minimum(np.maximum(actions, -1), 1)
         return self.policy.action_codec.decode(actions), actions
 
-    def _after_step(self, new_obs: Any, infos: Infos) -> None:
-        steps, row = self.trajectory, self.trajectory.pos - 1
-        self._store_transition(
-            self.replay_buffer, steps.choices[row], new_obs, steps.rewards[row], steps.dones[row], infos
-        )
+    def _after_step(self, step: Step) -> None:
+        steps, row, buffer = self.trajectory, self.trajectory.pos - 1, self.replay_buffer
+        infos = step.transition_infos(whole=replay.reads_infos(buffer))
+        self._store_transition(buffer, steps.choices[row], step.new_obs, steps.rewards[row], steps.dones[row], infos)
         self._on_step()
         if steps.pos == LONGEST_TRAJECTORY:
             steps.restart()
@@ -282,18 +214,23 @@ class ReplayAlgorithm(OffPolicy):
             self._last_original_obs = map_arrays(lambda on, new: np.where(dones, new.T, on.T).T, end, latest)
         else:
             self._last_original_obs = None
-        for env in dones.nonzero()[0].tolist():
-            if (last := infos[env].get("terminal_observation")) is not None:
-                last = self._encode_one(last)
-                if scaling and scaling.scales_observations:
-                    last = scaling.following(take(start, [env]), scaling.raw(last))
-                end = map_arrays(lambda rows, one, env=env: written(rows.copy(), env, one), end, last)
-        replay.make_room(replay_buffer, start)
-        replay_buffer.add(start, end, buffer_action, reward, dones, infos)
 
-    def _on_episodes_ended(self, envs: list[int]) -> None:
-        super()._on_episodes_ended(envs)
+        def raw(last: Observations, env: int) -> Observations:
+            return scaling.following(take(start, [env]), scaling.raw(last)) if scaling else last
+
+        if np.count_nonzero(dones):
+            end = self._with_last(end, dones, infos, raw if scaling and scaling.scales_observations else None)
+        transitions: Any = (start, end, buffer_action, reward, dones, infos)
+        if "idle" in self.trajectory.notes:
+            self._backlog = self._backlog or Backlog(self.n_envs)
+            transitions = self._backlog.exchange(transitions, ~self.trajectory.notes["idle"][row])
+        if transitions:
+            replay.make_room(replay_buffer, transitions[0])
+            replay_buffer.add(*transitions)
+
+    def _on_episodes_ended(self, ends: np.ndarray) -> None:
+        super()._on_episodes_ended(ends)
         if isinstance(self.action_noise, VectorizedActionNoise):
-            self.action_noise.reset(envs)
+            self.action_noise.reset(np.flatnonzero(ends).tolist())
         elif self.action_noise is not None:
             self.action_noise.reset()

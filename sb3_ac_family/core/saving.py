@@ -23,7 +23,7 @@ from sb3_ac_family.core.files import atomic_write
 from sb3_ac_family.declarations import state
 from sb3_ac_family.experience.collector import Collector
 from sb3_ac_family.experience.env_copies import EnvParts
-from sb3_ac_family.maths.arrays import n_rows
+from sb3_ac_family.maths.arrays import n_rows, on_host
 from sb3_ac_family.policies.moved import moved_modules
 
 FORMAT_VERSION = 2
@@ -66,13 +66,14 @@ class Saveable(Collector):
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. An existing file is replaced only once the new one is whole."""
         vars(self).update(algorithm_name=type(self).algorithm_name, format_version=FORMAT_VERSION)
-        before = (self._last_obs, self._last_episode_starts)
-        self._last_obs, self._last_episode_starts = self._step_under_way or before  # Where the env now is.
+        before, step = (self._last_obs, self._last_episode_starts, self._masks), self._step_under_way
+        now = (step.new_obs, step.dones, self._masks) if step else before  # Where the env now is.
+        self._last_obs, self._last_episode_starts, self._masks = on_host(now)
         try:
             with safe_destination(path, "zip") as file:
                 super().save(file, exclude, include)
         finally:
-            self._last_obs, self._last_episode_starts = before
+            self._last_obs, self._last_episode_starts, self._masks = before
             del vars(self)["algorithm_name"]
 
     @classmethod
@@ -83,7 +84,9 @@ class Saveable(Collector):
         known = cls._keywords() | inspect.signature(BaseAlgorithm.load).parameters.keys()
         checks.refuse_unknown(f"{cls.__name__}.load", kwargs, known)
         saved = check_saved_model(path, cls.algorithm_name)
-        kwargs = {name: value for name, value in cls.earlier_defaults.items() if name not in saved} | kwargs
+        earlier = {"use_action_mask": False} | cls.earlier_defaults
+        kwargs = {name: value for name, value in earlier.items() if name not in saved} | kwargs
+        kwargs["_automatic"] = [name for name in saved.get("_automatic", ()) if name not in kwargs]
         names = {keyword: item.name for keyword, item in cls.keywords().items()}
         with moved_modules():
             model = super().load(path, env, device, *args, **{names.get(key, key): kwargs[key] for key in kwargs})

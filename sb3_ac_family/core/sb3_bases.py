@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -52,6 +53,9 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
     def _train_on_rollout(self) -> None:
         self.train()
 
+    def _rows_per_update(self) -> int:
+        return self.n_steps * self.n_envs
+
     def _log_clock(self) -> int:
         return self._iteration
 
@@ -90,7 +94,7 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
             action_noise=self.action_noise, learning_starts=self.learning_starts, log_interval=self._log_interval,
         ).continue_training  # fmt: skip
 
-    def _on_episodes_ended(self, envs: list[int]) -> None:
+    def _on_episodes_ended(self, ends: np.ndarray) -> None:
         self._log_if_due()
 
     def _log_clock(self) -> int:

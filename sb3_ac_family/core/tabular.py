@@ -17,9 +17,11 @@ from sb3_ac_family.checks import Count, Flag, FractionRate, PositiveFraction
 from sb3_ac_family.core.algorithm import FamilyAlgorithm, Stats
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.envs import FiniteMDPEnv
-from sb3_ac_family.experience.collector import Actor, Infos
+from sb3_ac_family.experience.collector import Actor
 from sb3_ac_family.experience.episodes import EpisodeAssembler, EpisodeClock, Episodes, Visits
+from sb3_ac_family.experience.steps import Step
 from sb3_ac_family.experience.trajectory import Trajectory
+from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp import FiniteMDP
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.mdp.policies import policy_table
@@ -36,11 +38,14 @@ class TabularAlgorithm(FamilyAlgorithm):
     policy_aliases: ClassVar = {"TabularPolicy": TabularPolicy}
     action_spaces: ClassVar = (spaces.Discrete,)
     default_timesteps: ClassVar = 500_000
+    default_steps_per_env: ClassVar = 4000
     stops_at_budget: ClassVar = True
     keeps_raw_rewards: ClassVar = True
 
     _policy: str | type[BasePolicy] = setting(alias="policy", kw_only=False, doc='`"TabularPolicy"`.')
-    _env: Any = setting(alias="env", kw_only=False, doc="An env, a `VecEnv`, a Gymnasium id or a `FiniteMDP`.")
+    _env: Any = setting(
+        alias="env", kw_only=False, doc="An env, a `VecEnv`, a Gymnasium vector env or id, or a `FiniteMDP`."
+    )
     first_visit: Flag = setting(default=True, doc="Use only an episode's first visit to each entry of a table.")
     step_exponent: PositiveFraction = setting(
         default=1.0, doc="ω in the step size 1/nᵚ, for an entry's n-th return. 1 is the sample average."
@@ -61,7 +66,6 @@ class TabularAlgorithm(FamilyAlgorithm):
     _given_tables: dict[str, np.ndarray] = state(saved=True)
     """The policies among the settings, tabulated. Only these are saved, so a function need not be picklable."""
     _table_layout: dict[str, Any] | None = state(None, saved=True)
-    _masks: np.ndarray | None = state(None, saved=True)
     _assembler: EpisodeAssembler = state()
     _clock: EpisodeClock = state()
 
@@ -174,49 +178,49 @@ class TabularAlgorithm(FamilyAlgorithm):
 
     def _actor(self) -> Actor:
         choose, decode = self.chooser(), self.policy.action_codec.decode
-        return lambda states: (choices := choose(states, self._masks), decode(choices))
 
-    def _steer(self, new_obs: Any, observations: Any, dones: np.ndarray, infos: Infos) -> tuple:
-        """Cut the episodes that are too long, so that memory stays bounded, and read the masks of the next states."""
+        def act(states: np.ndarray, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+            if masks is not None:  # Remembered for `predict`, which is not given the env's info.
+                resting = getattr(self.env.unwrapped, "resting", None)
+                met = slice(None) if resting is None else ~on_host(resting)
+                self.policy.last_masks.numpy()[states[met]] = masks[met]
+            choices = choose(states, masks)
+            return choices, decode(choices)
+
+        return act
+
+    def _steer(self, step: Step) -> None:
+        """Cut the episodes that are too long, so that memory stays bounded."""
         self._clock.now += 1
-        ended, ends, too_long = dones.nonzero()[0], dones, self._episodes_to_cut(observations)
-        if too_long or len(ended):
-            infos, reset_infos = list(infos), self.env.unwrapped.reset_infos
-            for env in ended.tolist():
-                infos[env] = reset_infos[env]
-            if too_long := [env for env in dict.fromkeys(too_long) if not dones[env]]:
-                ended, ends = np.append(ended, too_long), dones.copy()
-                ends[too_long] = True
-                self._n_ends += len(too_long)
-                for env in too_long:
-                    self.trajectory.cut(env, observations[[env]])
+        states, was_reset = step.observations, step.breaks
+        if too_long := [env for env in self._episodes_to_cut(states) if not was_reset[env]]:
+            cut = np.isin(np.arange(self.n_envs), too_long)
+            self.trajectory.cut(cut, states.copy())
+            step.breaks, self._n_ends = was_reset | cut, self._n_ends + len(set(too_long))
+        if len(ended := step.breaks.nonzero()[0]):
             self._clock.restart(ended)
-            new_obs = self._begin_episodes(ended, new_obs, observations, infos, dones)
-        self._read_masks(observations, infos)
-        return new_obs, observations, ends
+            if (
+                step.idle is not None
+            ):  # The next action will be ignored, and a given policy may have none for a last state.
+                states[step.ends] = self.trajectory.all_observations[self.trajectory.pos, step.ends]
+                step.new_obs = self.index.batch(states)
+            step.new_obs = self._begin_episodes(ended, step.new_obs, states, was_reset)
 
     def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
         """The envs whose episode is to stop here, on reaching `states`, even if the env would go on."""
         return self._clock.as_long_as(self.max_episode_steps)
 
-    def _begin_episodes(
-        self, envs: np.ndarray, obs: Any, states: np.ndarray, infos: list, was_reset: np.ndarray
-    ) -> Any:
-        """A chance to move `envs` to other states, by writing to `states` and `infos`. Returns the observations."""
+    def _begin_episodes(self, envs: np.ndarray, obs: Any, states: np.ndarray, was_reset: np.ndarray) -> Any:
+        """A chance to move `envs` to other states, by writing to `states` and `_masks`. Returns the observations."""
         return obs
-
-    def _read_masks(self, states: np.ndarray, infos: Infos) -> None:
-        self._masks = self.policy.read_masks(states, infos) if getattr(self, "use_action_mask", False) else None
 
     def _on_env_reset(self) -> None:
         if not self.trajectory.closed:  # A callback stopped the last call, and some episodes had ended by then.
             self.train()
         super()._on_env_reset()
         self._assembler, self._clock = EpisodeAssembler(self.n_envs), EpisodeClock(self.n_envs)
-        states, infos = self.index.cells(self._last_obs), list(self.env.unwrapped.reset_infos)
         everyone = np.arange(self.n_envs)
-        self._last_obs = self._begin_episodes(everyone, self._last_obs, states, infos, everyone >= 0)
-        self._read_masks(states, infos)
+        self._last_obs = self._begin_episodes(everyone, self._last_obs, self.index.cells(self._last_obs), everyone >= 0)
 
     # Learning
 
@@ -266,21 +270,6 @@ class TabularAlgorithm(FamilyAlgorithm):
             self._dump()
 
     # Results
-
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-        action_masks: Any = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As SB3's. Without `action_masks`, it honours the mask last seen at each observation while learning."""
-        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
-
-    def action_probabilities(self, observation: Any, action_masks: Any = None) -> np.ndarray:
-        """The chance that `predict` picks each action, for one observation or a batch."""
-        return self.policy.action_probabilities(observation, action_masks)
 
     @property
     def visit_counts(self) -> np.ndarray:

@@ -1,20 +1,25 @@
-"""Simulators of a `FiniteMDP`, and the textbook tasks. Importing this package registers the tasks with Gymnasium."""
+"""Batched simulators, and the textbook tasks. Importing this package registers the tasks with Gymnasium."""
 
 import gymnasium as gym
 
 from sb3_ac_family.envs.batched import FiniteMDPVecEnv
+from sb3_ac_family.envs.gym_vector import GymVecEnv
 from sb3_ac_family.envs.racetrack import RacetrackEnv
 from sb3_ac_family.envs.single import FiniteMDPEnv
+from sb3_ac_family.envs.tensor_tasks import TorchCartPole, TorchPendulum
 from sb3_ac_family.envs.textbook import InfiniteVarianceEnv, KakadeTwoStateEnv, ShortCorridorEnv
 from sb3_ac_family.envs.time_limit import ensure_time_limit
 
 __all__ = [
     "FiniteMDPEnv",
     "FiniteMDPVecEnv",
+    "GymVecEnv",
     "InfiniteVarianceEnv",
     "KakadeTwoStateEnv",
     "RacetrackEnv",
     "ShortCorridorEnv",
+    "TorchCartPole",
+    "TorchPendulum",
     "ensure_time_limit",
 ]
 

@@ -1,20 +1,19 @@
 """A `FiniteMDP` as a `VecEnv` that steps all its envs in a few NumPy calls."""
 
-import time
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ac_family.envs.sampling import Sampler
+from sb3_ac_family.envs.vectorized import BatchedVecEnv, BatchStep, Info
 from sb3_ac_family.mdp import FiniteMDP
 
 
-class FiniteMDPVecEnv(VecEnv):
+class FiniteMDPVecEnv(BatchedVecEnv):
     """Simulates many copies of a task at once. It reports finished episodes itself, as `Monitor` does.
 
     Args:
@@ -32,66 +31,39 @@ class FiniteMDPVecEnv(VecEnv):
         super().__init__(int(n_envs), *deepcopy((self.mdp.observation_space, self.mdp.action_space)))
         self.exploring_start_states = np.flatnonzero(~self.mdp.terminal | (self.mdp.initial > 0))
         self.states = np.zeros(n_envs, dtype=np.int64)
-        self._returns = np.zeros(n_envs)
-        self._lengths = np.zeros(n_envs, dtype=np.int64)
         self._sampler = Sampler(self.mdp)
-        self._observations = list(self.mdp.index.each(self.mdp.cells))
         self._rng = np.random.default_rng(seed)
-        self._start_time = time.time()
+        self._returns, self._lengths = np.zeros(n_envs), np.zeros(n_envs, np.int64)
 
-    def reset(self) -> Any:
+    def _begin(self) -> tuple[Any, Info]:
         if self._seeds[0] is not None:
             # A model may get the same seed. The second number keeps the env's draws independent of the model's.
             self._rng = np.random.default_rng([self._seeds[0], self.num_envs])
         states = self._sampler.start(self._rng.random(self.num_envs))
         states[:] = [options.get("start_state", state) for options, state in zip(self._options, states, strict=True)]
-        self.restart(np.arange(self.num_envs), states)
-        self._reset_seeds()
-        self._reset_options()
-        return self._observe()
+        self.states, self._returns, self._lengths = states, np.zeros(len(states)), np.zeros(len(states), np.int64)
+        return self._observe(states)
 
-    def restart(self, envs: np.ndarray, states: np.ndarray) -> None:
-        """Begin new episodes in these envs, from these states."""
+    def restart(self, envs: np.ndarray, states: np.ndarray) -> Info:
+        """Begin new episodes in these envs, from these states. Returns their info."""
         self.states[envs], self._returns[envs], self._lengths[envs] = states, 0.0, 0
-        if self.mdp.action_masks is not None:
-            for env, mask in zip(envs.tolist(), self.mdp.action_masks[states], strict=True):
-                self.reset_infos[env] = {"action_mask": mask}
+        return self._observe(states)[1]
 
-    def step_async(self, actions: np.ndarray) -> None:
-        self._actions = np.reshape(actions, self.num_envs) - self.mdp.action_space.start
-        if self._actions.min() < 0 or self._actions.max() >= self.mdp.n_actions:
+    def _simulate(self, actions: np.ndarray) -> BatchStep:
+        choices, outcomes = np.reshape(actions, self.num_envs) - self.mdp.action_space.start, self.mdp.outcomes
+        if choices.min() < 0 or choices.max() >= self.mdp.n_actions:
             raise ValueError(f"The actions {actions} are not all in {self.action_space}.")
+        drawn = self._sampler.outcome(self.states, choices, self._rng.random(self.num_envs))
+        self.states, terminated = outcomes.next_state[drawn], outcomes.terminated[drawn]
+        ends = terminated | (self._lengths + 1 == (self.mdp.time_limit or -1))
+        last, final_info = self._observe(self.states)
+        self.states[ends] = self._sampler.start(self._rng.random(np.count_nonzero(ends)))
+        observations, info = self._observe(self.states)
+        return BatchStep(observations, outcomes.reward[drawn], ends, ends & ~terminated, last, info, final_info, info)
 
-    def step_wait(self) -> VecEnvStepReturn:
-        outcomes = self.mdp.outcomes
-        drawn = self._sampler.outcome(self.states, self._actions, self._rng.random(self.num_envs))
-        self.states, rewards, terminated = (
-            outcomes.next_state[drawn],
-            outcomes.reward[drawn],
-            outcomes.terminated[drawn],
-        )
-        self._returns += rewards
-        self._lengths += 1
-        dones = terminated | (self._lengths == (self.mdp.time_limit or -1))
-
-        infos: list[dict[str, Any]]
-        if self.mdp.action_masks is None:
-            infos = [{} for _ in range(self.num_envs)]
-        else:
-            infos = [{"action_mask": mask} for mask in self.mdp.action_masks[self.states]]
-        ended = np.flatnonzero(dones)
-        elapsed = round(time.time() - self._start_time, 6)
-        columns = (ended, self.states[ended], ~terminated[ended], self._returns[ended], self._lengths[ended])
-        for env, state, truncated, total, length in zip(*(column.tolist() for column in columns), strict=True):
-            info = infos[env]
-            info["terminal_observation"] = self._observations[state]
-            info["TimeLimit.truncated"] = truncated
-            info["episode"] = {"r": total, "l": length, "t": elapsed}
-        self.restart(ended, self._sampler.start(self._rng.random(len(ended))))
-        return self._observe(), rewards, dones, infos
-
-    def _observe(self) -> Any:
-        return self.mdp.index.batch(self.mdp.cells[self.states])
+    def _observe(self, states: np.ndarray) -> tuple[Any, Info]:
+        masks = self.mdp.action_masks
+        return self.mdp.index.batch(self.mdp.cells[states]), {} if masks is None else {"action_mask": masks[states]}
 
     def close(self) -> None:
         """There is nothing to release."""
@@ -104,10 +76,6 @@ class FiniteMDPVecEnv(VecEnv):
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         raise NotImplementedError(f"There are no single envs to call {method_name} on. Use FiniteMDPEnv for that.")
-
-    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        # SB3 asks this to learn whether infos carry an "episode" entry.
-        return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def get_images(self) -> Sequence[None]:
         return [None] * self.num_envs

@@ -1,67 +1,56 @@
 """The one loop that steps the envs, for every algorithm and for A3C's workers."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
-from sb3_ac_family.declarations import Declared, state
+from sb3_ac_family.checks import Flag
+from sb3_ac_family.declarations import Declared, setting, state
+from sb3_ac_family.experience.locals import is_real, show
+from sb3_ac_family.experience.masks import MaskReader
 from sb3_ac_family.experience.normalization import raw_rewards
-from sb3_ac_family.experience.trajectory import Trajectory
-from sb3_ac_family.maths.arrays import map_arrays
+from sb3_ac_family.experience.steps import Infos, Step, finished_episodes, stepper, unknown_last_observation
+from sb3_ac_family.experience.trajectory import Trajectory, written
+from sb3_ac_family.maths.arrays import Array, copied, like, map_arrays, merge_envs, namespace, on_device, on_host, take
+from sb3_ac_family.spaces.masks import MASKABLE
 from sb3_ac_family.spaces.observations import Observations
 
-Infos = Sequence[dict[str, Any]]
-Actor = Callable[[Observations], tuple[np.ndarray, np.ndarray]]
-"""From encoded observations to the policy's choices, and the actions that the env is to get for them."""
-
-
-class Locals(dict):
-    """A callback's `locals`. The names in `on_demand` are computed when they are read.
-
-    As in SB3, they are there once a step has been taken.
-    """
-
-    on_demand: dict[str, Callable[[], Any]]
-
-    def _offered(self) -> dict[str, Callable[[], Any]]:
-        return self.on_demand if super().__contains__("new_obs") else {}
-
-    def __missing__(self, name: str) -> Any:
-        return self._offered()[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._offered()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
-
-    def copy(self) -> dict[str, Any]:
-        return {name: self[name] for name in (*self, *self._offered())}
-
-
-def is_real(callback: BaseCallback) -> bool:
-    """False for the one that SB3 makes when the user gives none."""
-    return not (type(callback) is ConvertCallback and callback.callback is None)
+Actor = Callable[[Observations, Array | None], tuple[Array, Array]]
+"""From encoded observations and their masks to the policy's choices, and the actions that the env is to get."""
 
 
 class Collector(Declared, BaseAlgorithm):
-    """Fills `trajectory`. An algorithm says how to act, and may do more before and after a step is recorded."""
+    """Fills `trajectory`. An algorithm says how to act, and may do more before and after a step is recorded.
+
+    If the trajectory holds tensors, no step waits for the host: the checks and the counting of episodes come once the
+    steps are over, and still before the update.
+    """
 
     keeps_raw_rewards: ClassVar[bool] = False
     """Whether to record rewards as they were before `VecNormalize`."""
+
+    use_action_mask: Flag = setting(
+        default=True, doc='Keep to the actions that `info["action_mask"]` and `env.action_masks()` allow.'
+    )
 
     policy: Any = state()
     trajectory: Trajectory = state()
     _n_ends: int = state(0)
     """The episodes that have ended or been cut short since the model was built."""
-    _step_under_way: tuple | None = state(None)
-    """While a callback looks at a step, the observations and the dones that it led to."""
+    _masks: Array | None = state(None, saved=True)
+    """What the envs' infos allow at `_last_obs`."""
+    _mask_reader: MaskReader | None = state(None, copied=False)
+    _step_under_way: Step | None = state(None)
+    """A step that a callback is looking at, and that is not recorded yet."""
+    _uncounted: tuple = state(())
+    """The `Totals` of steps of tensors."""
     _left_at: Any = state(None)
     """The `_last_obs` that the collector left. Any other means that someone else has reset the env."""
 
@@ -69,11 +58,10 @@ class Collector(Declared, BaseAlgorithm):
     def _actor(self) -> Actor:
         """How to act in the steps about to be collected."""
 
-    def _steer(self, new_obs: Any, observations: Observations, dones: np.ndarray, infos: Infos) -> tuple:
-        """Intervene before the callbacks see a step. Returns `new_obs`, the same encoded, and where episodes end."""
-        return new_obs, observations, dones
+    def _steer(self, step: Step) -> None:
+        """Intervene before the callbacks see a step, by changing its `new_obs`, `observations` or `breaks`."""
 
-    def _after_step(self, new_obs: Any, infos: Infos) -> None:
+    def _after_step(self, step: Step) -> None:
         """The step has been recorded. An online algorithm learns here."""
 
     def _after_rollout(self) -> None:
@@ -81,10 +69,10 @@ class Collector(Declared, BaseAlgorithm):
 
     def _on_env_reset(self) -> None:
         """The envs have begun new episodes: end whatever return or trace was under way."""
-        self.trajectory.reset()
+        self.trajectory.forget()
 
-    def _on_episodes_ended(self, envs: list[int]) -> None:
-        """These envs have finished an episode, and it has been counted."""
+    def _on_episodes_ended(self, ends: np.ndarray) -> None:
+        """The marked envs have finished an episode, and it has been counted."""
 
     def _collect(
         self,
@@ -96,49 +84,112 @@ class Collector(Declared, BaseAlgorithm):
         """Step until `is_over(steps taken)`. False means that a callback has stopped training; that step is kept."""
         callback.on_rollout_start()
         self._follow_resets(env)
-        trajectory, encode, normalizer = self.trajectory, self.policy.encode, self._vec_normalize_env
-        observations = encode(self._last_obs)
+        trajectory, device = self.trajectory, self.trajectory.tensor_device
+        encode, take_step = self._encoder(), stepper(env, device is not None)
+        observations = encode(on_host(self._last_obs) if device is None else on_device(self._last_obs, device))
         trajectory.observe(observations)
         act, taken, go_on, is_watched = (actor or self._actor)(), 0, True, is_real(callback)
-        # An algorithm whose `actions` are not those that the env gets gives them on demand.
-        executed = "clipped_actions" if "actions" in getattr(callback.locals, "on_demand", ()) else "actions"
+        reader, masks = None if actor else self._reader(env), None
         while go_on and not is_over(taken) and self._last_obs is self._left_at:
             if trajectory.pos == trajectory.buffer_size:
                 trajectory.resize(2 * trajectory.pos or 1)
-            choices, actions = act(observations)
-            new_obs, rewards, dones, infos = env.step(actions.copy())  # An env may edit its action in place.
+            if reader and (masks := reader.present(self._masks, device)) is not None and device is None:
+                reader.layout.require_options(masks, self._place)
+            choices, actions = act(observations, masks)
+            step = take_step(actions)
             self.num_timesteps += env.num_envs
-            checks.require_finite("observation", new_obs)
-            if np.count_nonzero(dones):
-                self._note_episode_ends(dones, infos)
-            new_obs, observations, ends = self._steer(new_obs, encode(new_obs), dones, infos)
-
-            if is_watched:  # As in SB3, `_last_obs` is still what was acted on, and edits to the rewards count.
-                self._step_under_way = (new_obs, dones)
-                callback.update_locals(
-                    {
-                        executed: actions, "clipped_actions": actions, "buffer_actions": choices, "new_obs": new_obs,
-                        "rewards": rewards, "dones": dones, "infos": infos, "n_steps": trajectory.pos,
-                        "num_collected_steps": taken + 1,
-                    }
-                )  # fmt: skip
-                go_on = callback.on_step()
-                self._step_under_way, rewards = None, callback.locals["rewards"]
-            if normalizer and self.keeps_raw_rewards:
-                rewards = raw_rewards(normalizer, rewards)
-            checks.require_finite("reward", rewards)
-
-            trajectory.add(choices, rewards, ends, observations)
-            self._after_step(new_obs, infos)
-            if self._last_obs is self._left_at:
-                self._last_obs = self._left_at = new_obs
-                self._last_episode_starts = dones
-            taken += 1
+            if device is None:
+                checks.require_finite("observation", step.new_obs)
+            step.choices, step.observations, step.breaks = choices, encode(step.new_obs), step.ends
+            if step.idle is not None:
+                trajectory.note("idle", step.idle)
+                step.breaks = step.ends | step.idle
+            if device is not None or np.count_nonzero(step.ends):
+                self._note_episode_ends(step)
+            if reader:
+                self._masks = reader.after(step)
+            self._steer(step)
+            if is_watched:
+                go_on = self._show(callback, step, actions, masks, taken)
+            self._keep(step)
+            observations, taken = step.observations, taken + 1
+        if device is not None:
+            self._review()
         if go_on:
             trajectory.close()
             self._after_rollout()
             callback.on_rollout_end()
         return bool(go_on)
+
+    def _show(self, callback: BaseCallback, step: Step, actions: Array, masks: Array | None, taken: int) -> bool:
+        """As in SB3, `_last_obs` is still what was acted on, and edits to the rewards count."""
+        arrays = {
+            "clipped_actions": actions, "buffer_actions": step.choices, "new_obs": step.new_obs,
+            "rewards": step.rewards, "dones": step.dones,
+        }  # fmt: skip
+        # An algorithm whose `actions` are not those that the env gets gives them on demand.
+        if "actions" not in getattr(callback.locals, "on_demand", ()):
+            arrays["actions"] = actions
+        if masks is not None:
+            arrays["action_masks"] = masks
+        counts, deferred = {"n_steps": self.trajectory.pos, "num_collected_steps": taken + 1}, {}
+        if self.trajectory.tensor_device is not None:
+            arrays, deferred = {}, {name: partial(on_host, array) for name, array in arrays.items()}
+        if type(step) is Step:
+            show(callback, arrays | counts | {"infos": step.infos()}, {})
+        else:
+            show(callback, arrays | counts, deferred | {"infos": step.infos})
+        self._step_under_way = step
+        go_on = callback.on_step()
+        self._step_under_way = None
+        step.rewards = like(dict.get(callback.locals, "rewards", step.rewards), step.rewards)
+        return go_on
+
+    def _keep(self, step: Step) -> None:
+        rewards = step.rewards
+        if self._vec_normalize_env and self.keeps_raw_rewards:
+            rewards = raw_rewards(self._vec_normalize_env, rewards)
+        if self.trajectory.tensor_device is None:
+            checks.require_finite("reward", rewards)
+        self.trajectory.add(step.choices, rewards, step.breaks, step.observations)
+        self._after_step(step)
+        if self._last_obs is self._left_at:
+            self._last_obs = self._left_at = step.new_obs
+            self._last_episode_starts = step.dones
+
+    def _review(self) -> None:
+        """Make the checks and the counts that steps of tensors have put off."""
+        steps, totals, self._uncounted = self.trajectory, list(self._uncounted), ()
+        if not totals:
+            return
+        assert self.env is not None
+        checks.require_finite("observation", take(steps.all_observations, slice(steps.pos + 1)))
+        checks.require_finite("reward", steps.rewards[: steps.pos])
+        unknown = [flags for flags, last in steps.cut_off.values() if last is None]
+        if unknown and namespace(unknown[0]).stack(unknown).any():
+            raise unknown_last_observation()
+        steps.cut_off = {step: cut for step, cut in steps.cut_off.items() if cut[1] is not None}
+        if steps.cut_off:
+            checks.require_finite("observation", steps.cut_observations())
+        if "forbidden" in steps.notes and (reader := self._reader(self.env)):
+            masks = ~merge_envs(steps.notes["forbidden"][: steps.pos])
+            reader.layout.require_options(masks, partial(self._place, steps_back=steps.pos))
+        self._count_episodes(*finished_episodes(self.env, totals, self._stats_window_size))  # type: ignore[arg-type]
+
+    def _place(self, row: int, steps_back: int = 0) -> str:
+        later, env = divmod(row, self.n_envs)
+        return f"in env {env} at step {self.num_timesteps // self.n_envs - steps_back + later + 1} of this run"
+
+    def _encoder(self) -> Callable[[Any], Observations]:
+        is_on_host = self.trajectory.tensor_device is None
+        return self.policy.encode if is_on_host else self.policy.observation_codec.encode_tensors
+
+    def _reader(self, env: VecEnv) -> MaskReader | None:
+        if not (self.use_action_mask and isinstance(self.action_space, MASKABLE)):
+            return None
+        if not (self._mask_reader and self._mask_reader.env is env):
+            self._mask_reader = MaskReader(env)
+        return self._mask_reader
 
     def _follow_resets(self, env: VecEnv) -> None:
         """Reset the env if that is due. If anyone has done so since the last step, begin new episodes."""
@@ -146,24 +197,46 @@ class Collector(Declared, BaseAlgorithm):
             self._last_obs = env.reset()  # type: ignore[assignment]
         if self._last_obs is not self._left_at:
             checks.require_finite("observation", self._last_obs)
-            self._last_episode_starts = np.ones(env.num_envs, bool)
+            self._last_episode_starts, self._uncounted = np.ones(env.num_envs, bool), ()
+            self._masks = reader.after_reset() if (reader := self._reader(env)) else None
             self._on_env_reset()
             self._left_at = self._last_obs
 
-    def _note_episode_ends(self, dones: np.ndarray, infos: Infos) -> None:
-        ended = np.flatnonzero(dones).tolist()
-        for env in ended:
-            if infos[env].get("TimeLimit.truncated") and (last := infos[env].get("terminal_observation")) is not None:
-                self.trajectory.cut(env, self._encode_one(last))
-        self._episode_num += len(ended)
-        self._n_ends += len(ended)
-        latest = [infos[env] for env in ended[-self._stats_window_size :]]
-        self._update_info_buffer(latest, [True] * len(latest))  # type: ignore[arg-type]
-        self._on_episodes_ended(ended)
+    def _note_episode_ends(self, step: Any) -> None:
+        truncated = step.truncated()
+        if self.trajectory.tensor_device is not None:
+            last = step.last_batch()
+            self.trajectory.cut(truncated, None if last is None else self._encoder()(last))
+            self._uncounted += (step.batch.totals,)
+            return
+        if np.count_nonzero(truncated):
+            self.trajectory.cut(truncated, self._last_observations(step, truncated))
+        self._count_episodes(int(np.count_nonzero(step.ends)), step.episode_infos(self._stats_window_size))
+        self._on_episodes_ended(step.ends)
 
-    def _encode_one(self, observation: Any) -> Observations:
-        """A single observation from the env as an encoded batch of one, checked and copied."""
-        encoded = self.policy.encode(observation)
-        checks.require_finite("observation", encoded)
-        stored = self.trajectory.all_observations
-        return map_arrays(lambda rows, part: np.array(part).reshape(1, *rows.shape[2:]), stored, encoded)
+    def _count_episodes(self, count: int, latest: Infos) -> None:
+        self._episode_num += count
+        self._n_ends += count
+        self._update_info_buffer(latest, [True] * len(latest))  # type: ignore[arg-type]
+
+    def _last_observations(self, step: Step, envs: np.ndarray) -> Observations:
+        """An encoded batch whose marked rows are the last observations of the episodes that have just ended."""
+        if type(step) is Step:
+            return self._with_last(step.observations, envs, step.infos())
+        if (last := step.last_batch()) is None:
+            raise unknown_last_observation()
+        checks.require_finite("observation", last)
+        return copied(self.policy.encode(last))
+
+    def _with_last(
+        self, batch: Observations, envs: np.ndarray, infos: Infos, convert: Callable | None = None
+    ) -> Observations:
+        """A copy of `batch`, with the infos' last observations in the marked rows. They pass `convert(last, env)`."""
+        batch = map_arrays(np.array, batch)
+        for env in envs.nonzero()[0].tolist():
+            if (last := infos[env].get("terminal_observation")) is not None:
+                checks.require_finite("observation", last := self.policy.encode(last))
+                last = map_arrays(lambda rows, part: np.reshape(part, (1, *rows.shape[1:])), batch, last)
+                last = convert(last, env) if convert else last
+                batch = map_arrays(lambda rows, one, env=env: written(rows, env, one), batch, last)
+        return batch

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_ac_family.experience.trajectory import Trajectory
-from sb3_ac_family.maths.arrays import concatenate, map_arrays, merge_envs, take
+from sb3_ac_family.maths.arrays import Array, Situations, blank, concatenate, copied, like, merge_envs, on_host, take
 from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.maths.sequences import in_sequences
 from sb3_ac_family.spaces.observations import Observations
 
 
@@ -23,6 +24,8 @@ class Visits(NamedTuple):
 class Episodes:
     """Whole episodes, laid end to end, env by env. Each array has a row for each step.
 
+    The flags and indices are NumPy arrays, also where the steps themselves are tensors.
+
     Attributes:
         last: Whether the step ends its episode.
         cut: Whether it does so although the task would go on, as at a time limit.
@@ -35,6 +38,11 @@ class Episodes:
         self._steps, self.cut_at = steps, cut_at
         self.ends = np.flatnonzero(self.last)
         self.starts = np.append(0, self.ends[:-1] + 1)
+
+    def inputs(self, longest_sequence: int | None) -> Any:
+        """The observations as networks take them, with the sequences of a policy with memory."""
+        has_memory = type(self.observations) is Situations and "memory" in self.observations
+        return in_sequences(self.observations, self.times == 0, longest_sequence) if has_memory else self.observations
 
     @cached_property
     def number(self) -> np.ndarray:
@@ -51,11 +59,11 @@ class Episodes:
         """ρ[t] = π(A[t] | S[t]) / b(A[t] | S[t]), for episodes of a behaviour policy."""
         return self.notes["π"] / self.notes["b"]
 
-    def returns(self, gamma: float, beyond: np.ndarray | float = 0.0) -> np.ndarray:
+    def returns(self, gamma: float, beyond: Array | float = 0.0) -> Array:
         """G[t] = R[t] + γ G[t+1]. Where an episode was cut, what would have followed is worth `beyond`."""
-        rewards = self.rewards.copy()
+        rewards = copied(self.rewards)
         rewards[self.cut] += gamma * beyond
-        return discounted_sum(rewards, gamma * ~self.last)
+        return discounted_sum(rewards, like(gamma * ~self.last, rewards))
 
     def visits(self, entries: np.ndarray, first: bool) -> Visits:
         """Every visit to the table entries that the steps have, or only each episode's first."""
@@ -94,22 +102,21 @@ class EpisodeAssembler:
             return None
         # Small integers are sorted by counting, in linear time.
         envs = np.tile(np.arange(n_envs, dtype=np.min_scalar_type(n_envs)), (n_steps, 1))
-        cut = trajectory.dones & ~trajectory.terminated
-        columns = {
-            "observations": trajectory.observations,
-            "choices": trajectory.choices,
-            "rewards": trajectory.rewards,
-        }
-        columns |= {"last": trajectory.dones, "cut": cut, "envs": envs}
-        columns["notes"] = {name: trajectory.notes[name] for name in notes}
-        self._held.append(map_arrays(np.copy, merge_envs(columns)))
+        last, cut, idle = on_host((trajectory.dones, trajectory.truncated, trajectory.notes.get("idle")))
+        columns = {"observations": trajectory.inputs, "choices": trajectory.choices, "rewards": trajectory.rewards}
+        columns |= {"last": last, "cut": cut, "envs": envs, "notes": {name: trajectory.notes[name] for name in notes}}
+        steps = copied(merge_envs(columns)) if idle is None else take(merge_envs(columns), ~idle.ravel())
+        if type(inputs := steps["observations"]) is Situations and "forbidden" in inputs:
+            for held in self._held:
+                held["observations"] = _with_masks(held["observations"], inputs["forbidden"], len(held["last"]))
+        self._held.append(steps)
         self._lengths += n_steps
-        episodes = self._take_finished(trajectory) if trajectory.dones.any() else None
+        episodes = self._take_finished(trajectory, cut) if steps["last"].any() else None
         if self._max_steps and self._lengths.max() > self._max_steps:
             self._drop(self._lengths > self._max_steps)
         return episodes
 
-    def _take_finished(self, trajectory: Trajectory) -> Episodes | None:
+    def _take_finished(self, trajectory: Trajectory, cut: np.ndarray) -> Episodes | None:
         steps = concatenate(self._held)
         envs, ends = steps["envs"], np.flatnonzero(steps["last"])
         latest_end = np.full(trajectory.n_envs, -1)
@@ -119,8 +126,7 @@ class EpisodeAssembler:
         self._held = [take(steps, unfinished)]
         self._lengths = np.bincount(envs[unfinished], minlength=trajectory.n_envs)
 
-        places = sorted(trajectory.cut_off, key=lambda place: place[::-1])
-        cut_at = concatenate(trajectory.cut_off[place] for place in places) if places else None
+        cut_at = take(trajectory.cut_observations(), np.argsort(cut.nonzero()[1], kind="stable")) if cut.any() else None
         episodes = Episodes(take(steps, finished[np.argsort(envs[finished], kind="stable")]), cut_at)
         if not self._dropped.any():
             return episodes
@@ -137,6 +143,12 @@ class EpisodeAssembler:
             "Give the env a time limit with gymnasium.wrappers.TimeLimit.",
             stacklevel=1,
         )
+
+
+def _with_masks(inputs: Any, example: Array, n_rows: int) -> Situations:
+    """Steps from before an env gave its first mask had nothing forbidden."""
+    parts = inputs if type(inputs) is Situations else {"observations": inputs}
+    return inputs if "forbidden" in parts else Situations(parts, forbidden=blank((n_rows, example.shape[1]), example))
 
 
 class EpisodeClock:

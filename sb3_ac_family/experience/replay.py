@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_ac_family.experience.trajectory import written
 from sb3_ac_family.maths.arrays import Array, map_arrays, take
@@ -79,6 +79,12 @@ def count_as(buffer: ReplayBuffer, space: spaces.Space) -> None:
     for stored in (buffer.observations, *([] if buffer.optimize_memory_usage else [buffer.next_observations])):
         map_arrays(shift, stored, parts(buffer.observation_space), parts(space))
     buffer.observation_space = space
+
+
+def reads_infos(buffer: ReplayBuffer) -> bool:
+    """Whether it may want more of a step's infos than how episodes ended."""
+    known = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
+    return type(buffer) not in known or getattr(buffer, "copy_info_dict", False)
 
 
 def can_sample(buffer: ReplayBuffer) -> bool:

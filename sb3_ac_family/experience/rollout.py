@@ -9,15 +9,32 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 
 from sb3_ac_family.experience.trajectory import Trajectory
-from sb3_ac_family.maths.arrays import concatenate, map_arrays, merge_envs, take, to_numpy
-from sb3_ac_family.spaces.observations import zeros
+from sb3_ac_family.maths.arrays import (
+    Array,
+    Situations,
+    blank,
+    concatenate,
+    copied,
+    equal,
+    like,
+    map_arrays,
+    merge_envs,
+    namespace,
+    observations_of,
+    on_device,
+    on_host,
+    precise,
+    take,
+)
+from sb3_ac_family.maths.sequences import in_sequences
+from sb3_ac_family.spaces.observations import Observations, zeros
 
 ESTIMATES = ("values", "advantages", "returns")
 
 
 def _estimate(name: str) -> Any:
-    def write(rollout: "Rollout", values: np.ndarray) -> None:
-        rollout._estimates()[name] = values
+    def write(rollout: "Rollout", values: Array) -> None:
+        rollout._estimates()[name] = like(values, rollout.rewards)
 
     return property(lambda rollout: rollout._estimates()[name], write)
 
@@ -28,7 +45,9 @@ def _setting(name: str) -> Any:
 
 
 class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
-    """Computes what SB3's buffer stores only when that is read. The note "outputs" holds the actor's outputs.
+    """Computes what SB3's buffer stores only when that is read.
+
+    Its notes are the actor's "outputs", the options that masks have "forbidden", and the "memory" after each step.
 
     Args:
         model: The algorithm whose `policy` acts, and whose `estimate_advantages` gives the advantages.
@@ -36,20 +55,123 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
 
     values, advantages, returns = map(_estimate, ESTIMATES)
     gamma, gae_lambda = map(_setting, ("gamma", "gae_lambda"))
+    first_memory: Array | None = None
+    """The hidden state before the first step, if the policy has one."""
 
     def __init__(self, model: Any) -> None:
         policy, n_envs = model.policy, model.n_envs
         BaseBuffer.__init__(self, 0, policy.observation_space, policy.action_codec.choice_space, policy.device, n_envs)
         choices = zeros(policy.action_codec.choice_space, n_envs).reshape(n_envs, -1)
-        super().__init__(zeros(policy.observation_space, n_envs), choices)
+        first = (zeros(policy.observation_space, n_envs), choices, np.zeros((n_envs, policy.memory_size), np.float32))
+        observations, choices, memory = on_device(first, policy.device) if policy.keeps_tensors else first
+        super().__init__(observations, choices)
         self.policy, self._model = policy, model
-        self.first_starts = np.ones(n_envs, bool)
+        self.first_starts, self.first_memory = np.ones(n_envs, bool), memory if policy.memory_size else None
+        self.noise: Array = ()
+        """The random numbers for the actions, which are drawn for all steps at once."""
         self.reset()
 
     def reset(self) -> None:
+        self.first_memory, self.noise = self.memory_before(self.pos), ()
         super().reset()
-        self._kept: dict[str, np.ndarray] = {}
+        self._kept: dict[str, Array] = {}
         self._as_computed: dict[str, Any] = {}
+
+    def forget(self) -> None:
+        super().forget()
+        if self.first_memory is not None:
+            self.first_memory = blank(self.first_memory.shape, self.first_memory)
+
+    # What the networks are given
+
+    def memory_before(self, step: int) -> Array | None:
+        """An episode begins with none."""
+        if self.first_memory is None or step == 0:
+            return self.first_memory
+        return self.notes["memory"][step - 1] * ~self.dones[step - 1, :, None]
+
+    def _remembering(self, n_steps: int) -> Any:
+        """The first observations, with the hidden states in which they were met."""
+        observations = take(self.all_observations, slice(n_steps))
+        if self.first_memory is None:
+            return observations
+        later = [self.notes["memory"][: n_steps - 1] * ~self.dones[: n_steps - 1, :, None]] if n_steps > 1 else []
+        return Situations(observations=observations, memory=concatenate([self.first_memory[None], *later]))
+
+    def situation(self, step: int) -> Any:
+        """What the critic is given for one step."""
+        observations, memory = take(self.all_observations, step), self.memory_before(step)
+        return observations if memory is None else Situations(observations=observations, memory=memory)
+
+    @property
+    def inputs(self) -> Any:
+        inputs = self._remembering(len(self.dones))
+        if "forbidden" not in self.notes:
+            return inputs
+        parts = inputs if type(inputs) is Situations else {"observations": inputs}
+        return Situations(parts, forbidden=self.notes["forbidden"])
+
+    def cut(self, envs: Array, last: Observations, step: int | None = None) -> None:
+        if self.first_memory is not None and last is not None:
+            last = Situations(observations=last, memory=copied(self.notes["memory"][self.pos]))
+        super().cut(envs, last, step)
+
+    def rows(self, steps: Any) -> Any:
+        """From the shape (steps, envs, ...) to a row for each transition. With memory they go env by env."""
+        steps = (steps, self.notes.get("idle", ()))
+        if self.first_memory is not None:
+            steps = map_arrays(lambda array: array.swapaxes(0, 1), steps)
+        rows, idle = merge_envs(steps)
+        return take(rows, ~idle) if len(idle) and idle.any() else rows
+
+    def input_rows(self, longest_sequence: int | None) -> Any:
+        inputs = self.rows(self.inputs)
+        if self.first_memory is None:
+            return inputs
+        starts = concatenate([namespace(self.dones).ones_like(self.dones[:1]), self.dones[:-1]])
+        return in_sequences(inputs, self.rows(starts), longest_sequence)
+
+    # Estimates
+
+    def evaluate(self, inputs: Any) -> Array:
+        """V of a batch, flat."""
+        return precise(like(self.policy.networks().critic(inputs), self.rewards)).ravel()
+
+    def values_beyond(self) -> Array:
+        """V(last state) at each step where an episode was cut short, and 0 elsewhere."""
+        values, truncated = blank(self.rewards.shape, self.rewards), self.truncated
+        truncated[self.pos :] = False
+        if self.cut_off and truncated.any():
+            values[truncated] = self.evaluate(self.cut_observations())
+        return values
+
+    @property
+    def edited(self) -> set[str]:
+        """The names of the estimates that someone has changed."""
+        return {name for name, array in self._kept.items() if not equal(array, self._as_computed[name])}
+
+    def _estimates(self) -> dict[str, Array]:
+        """They are computed again when steps, rewards, γ or λ have changed, unless someone has put in their own."""
+        basis = self._as_computed
+        if basis.get("pos") != self.pos or not (
+            (equal(basis["rewards"], self.rewards) and basis["rates"] == (self.gamma, self.gae_lambda)) or self.edited
+        ):
+            values = blank((self.buffer_size + 1, self.n_envs), self.rewards)
+            values[: self.pos + 1] = self.evaluate(merge_envs(self._remembering(self.pos + 1))).reshape(-1, self.n_envs)
+            self._compute(values)
+        return self._kept
+
+    def _compute(self, values: Array) -> None:
+        xp = namespace(values)
+        next_values = xp.where(self.dones, self.values_beyond(), values[1:])
+        advantages = like(xp.asarray(self._model.estimate_advantages(self, values[:-1], next_values)), values)
+        if advantages.shape != self.rewards.shape:
+            raise ValueError(f"estimate_advantages must give the shape {self.rewards.shape}, got {advantages.shape}")
+        self._kept = dict(zip(ESTIMATES, (values[:-1], advantages, advantages + values[:-1]), strict=True))
+        self._as_computed = copied(self._kept | {"rewards": self.rewards})
+        self._as_computed |= {"pos": self.pos, "rates": (self.gamma, self.gae_lambda)}
+
+    # SB3's RolloutBuffer
 
     @property
     def full(self) -> bool:
@@ -62,67 +184,29 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
     @property
     def actions(self) -> np.ndarray:  # type: ignore[override]
         """The choices as the policy's `evaluate_actions` takes them: in the env's units, and not clipped."""
-        return _read_only(self.policy.unclipped(merge_envs(self.choices)).reshape(self.choices.shape))
+        return _read_only(self.policy.unclipped(merge_envs(on_host(self.choices))).reshape(self.choices.shape))
 
     @property
     def episode_starts(self) -> np.ndarray:  # type: ignore[override]
-        return _read_only(np.concatenate([self.first_starts[None], self.dones[:-1]]).astype(np.float32))
+        return _read_only(np.concatenate([self.first_starts[None], on_host(self.dones[:-1])]).astype(np.float32))
 
     @property
     def log_probs(self) -> np.ndarray:  # type: ignore[override]
         log_probs = np.zeros(self.rewards.shape, np.float32)
         if self.pos:
-            steps = merge_envs(take((self.notes["outputs"], self.choices), slice(self.pos)))
+            steps = on_host(merge_envs(take((self.notes["outputs"], self.choices), slice(self.pos))))
             log_probs[: self.pos] = self.policy.log_probs(*steps).reshape(self.pos, -1)
         return _read_only(log_probs)
 
-    def evaluate(self, observations: Any) -> np.ndarray:
-        """V of a batch, flat."""
-        return to_numpy(self.policy.networks().critic(observations)).ravel().astype(np.float64)
-
-    def values_beyond(self) -> np.ndarray:
-        """V(last state) at each step where an episode was cut short, and 0 elsewhere."""
-        values = np.zeros(self.rewards.shape)
-        if self.cut_off:
-            values[tuple(zip(*self.cut_off, strict=True))] = self.evaluate(concatenate(self.cut_off.values()))
-        return values
-
-    @property
-    def edited(self) -> set[str]:
-        """The names of the estimates that someone has changed."""
-        return {name for name, array in self._kept.items() if not np.array_equal(array, self._as_computed[name])}
-
-    def _estimates(self) -> dict[str, np.ndarray]:
-        """They are computed again when steps, rewards, γ or λ have changed, unless someone has put in their own."""
-        basis = self._as_computed
-        if basis.get("pos") != self.pos or not (
-            (np.array_equal(basis["rewards"], self.rewards) and basis["rates"] == (self.gamma, self.gae_lambda))
-            or self.edited
-        ):
-            values = np.zeros((self.buffer_size + 1, self.n_envs))
-            seen = merge_envs(take(self.all_observations, slice(self.pos + 1)))
-            values[: self.pos + 1] = self.evaluate(seen).reshape(-1, self.n_envs)
-            self._compute(values)
-        return self._kept
-
-    def _compute(self, values: np.ndarray) -> None:
-        next_values = np.where(self.dones, self.values_beyond(), values[1:])
-        advantages = np.asarray(self._model.estimate_advantages(self, values[:-1], next_values))
-        if advantages.shape != self.rewards.shape:
-            raise ValueError(f"estimate_advantages must give the shape {self.rewards.shape}, got {advantages.shape}")
-        self._kept = dict(zip(ESTIMATES, (values[:-1], advantages, advantages + values[:-1]), strict=True))
-        self._as_computed = map_arrays(np.copy, self._kept | {"rewards": self.rewards})
-        self._as_computed |= {"pos": self.pos, "rates": (self.gamma, self.gae_lambda)}
-
     def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
         """As SB3's, from the present `rewards` and `values`. The rollout knows its own `dones`."""
-        self._compute(np.concatenate([self.values, to_numpy(last_values).reshape(1, -1)]))
+        self._compute(concatenate([self.values, like(last_values, self.rewards).reshape(1, -1)]))
 
     def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
         """As SB3's: shuffled batches of tensors."""
         buffer = self.sb3_buffer()
         for name in ("observations", "actions", "log_probs", *ESTIMATES):
-            setattr(buffer, name, map_arrays(_like_sb3, getattr(buffer, name), getattr(self, name)))
+            setattr(buffer, name, map_arrays(_like_sb3, getattr(buffer, name), on_host(getattr(self, name))))
         buffer.full = self.full
         return buffer.get(batch_size)
 
@@ -138,18 +222,14 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
             self._hand_over(step, buffer)
 
     def _hand_over(self, step: int, buffer: RolloutBuffer) -> None:
-        observations, choices, rewards = (
-            take(self.all_observations, step),
-            self.choices[step],
-            self.rewards[step].copy(),
-        )
-        for env in self.dones[step].nonzero()[0].tolist():
-            if (step, env) in self.cut_off:
-                rewards[env] += self.gamma * self.evaluate(self.cut_off[step, env])[0]
+        inputs, choices, rewards = self.situation(step), self.choices[step], self.rewards[step].copy()
+        if step in self.cut_off:
+            envs, last = self.cut_off[step]
+            rewards[envs] += self.gamma * self.evaluate(take(last, envs))
         starts = self.dones[step - 1] if step else self.first_starts
-        values, log_probs = self.evaluate(observations), self.policy.log_probs(self.notes["outputs"][step], choices)
-        actions = self.policy.unclipped(choices)
-        buffer.add(observations, actions, rewards, starts, th.as_tensor(values).float(), th.as_tensor(log_probs))
+        values, log_probs = self.evaluate(inputs), self.policy.log_probs(self.notes["outputs"][step], choices)
+        tensors = (th.as_tensor(values).float(), th.as_tensor(log_probs))
+        buffer.add(observations_of(inputs), self.policy.unclipped(choices), rewards, starts, *tensors)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.toy_text import BlackjackEnv
 from gymnasium.envs.toy_text.blackjack import draw_card
+from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family.envs import FiniteMDPVecEnv
+from sb3_ac_family.envs import FiniteMDPVecEnv, GymVecEnv
+from sb3_ac_family.envs.vectorized import rows_of
 from sb3_ac_family.mdp import FiniteMDP
 from sb3_ac_family.mdp.blackjack import HANDS
 from sb3_ac_family.mdp.gymnasium_models import lists_its_transitions, transition_fields
@@ -32,6 +34,8 @@ class RandomStarts:
         self._edits_state = not venv.has_attr("exploring_start_states")
         if venv.observation_space != venv.unwrapped.observation_space:
             raise _refusal(venv, f"{type(venv).__name__} changes its observations")
+        if isinstance(simulator := venv.unwrapped, GymVecEnv) and type(simulator.vector_env) is not SyncVectorEnv:
+            raise _refusal(venv, "of Gymnasium's vector envs, only a bare SyncVectorEnv lets one env be placed")
         if not self._edits_state:
             self._states = venv.get_attr("exploring_start_states", 0)[0]
             if not len(self._states):
@@ -58,8 +62,8 @@ class RandomStarts:
         picks = rng.integers(len(self._states), size=len(envs))
         simulator = self.venv.unwrapped
         if isinstance(simulator, FiniteMDPVecEnv):
-            simulator.restart(envs, self._states[picks])
-            return simulator.mdp.cells[self._states[picks]], [simulator.reset_infos[env] for env in envs.tolist()]
+            info = simulator.restart(envs, self._states[picks])
+            return simulator.mdp.cells[self._states[picks]], rows_of(info, range(len(envs)))
         if self._edits_state:
             self.venv.env_method("reset", indices=envs[~was_reset[envs]].tolist())
         starts = [self._start(env, self._states[pick], rng) for env, pick in zip(envs.tolist(), picks, strict=True)]

@@ -3,8 +3,19 @@
 from typing import Any
 
 import numpy as np
+import torch as th
 
-from sb3_ac_family.maths.arrays import concatenate, map_arrays, take
+from sb3_ac_family.maths.arrays import (
+    Array,
+    blank,
+    concatenate,
+    copied,
+    map_arrays,
+    namespace,
+    precise,
+    select,
+    take,
+)
 from sb3_ac_family.spaces.observations import Observations
 
 
@@ -12,22 +23,25 @@ class Trajectory:
     """Arrays of shape (steps, envs, ...), of which the first `pos` rows are filled.
 
     `choices` are what the policy drew, before any clipping. `rewards` stay as the env gave them, also at a time limit.
+    Where the note "idle" is set, a simulator only reset an env. Such a step is no transition, and counts as done.
 
     Args:
-        observations: A batch like those to come, with a row for each env.
+        observations: A batch like those to come, with a row for each env. If it has tensors, so has the trajectory.
         choices: The same for the choices.
     """
 
-    def __init__(self, observations: Observations, choices: np.ndarray) -> None:
+    def __init__(self, observations: Observations, choices: Array) -> None:
         self.n_envs, self.buffer_size, self.pos = len(choices), 0, 0
+        self.tensor_device = choices.device if isinstance(choices, th.Tensor) else None
         # One more row holds the observation that follows the last step.
-        self.all_observations = map_arrays(lambda part: part[None].copy(), observations)
-        self.choices = np.zeros((0, *choices.shape), choices.dtype)
-        self.rewards, self.dones = np.zeros((0, self.n_envs)), np.zeros((0, self.n_envs), bool)
-        self.notes: dict[str, np.ndarray] = {}
-        """What else an algorithm records at each step, by name."""
-        self.cut_off: dict[tuple[int, int], Observations] = {}
-        """By step and env, the observation at which an episode was cut short, as a batch of one."""
+        self.all_observations = copied(take(observations, None))
+        self.choices = blank((0, *choices.shape), choices)
+        self.dones = blank((0, self.n_envs), choices) != 0
+        self.rewards = precise(self.dones)
+        self.notes: dict[str, Array] = {}
+        """What else is recorded at each step, by name."""
+        self.cut_off: dict[int, tuple[Array, Observations]] = {}
+        """By step, the envs whose episode was cut short there, and a batch with their last observations."""
         self.closed = False
         """Whether it has been handed over for an update. One that a callback interrupted is filled further."""
 
@@ -36,14 +50,36 @@ class Trajectory:
         return take(self.all_observations, slice(-1))
 
     @property
-    def terminated(self) -> np.ndarray:
-        terminated = self.dones.copy()
-        for place in self.cut_off:
-            terminated[place] = False
-        return terminated
+    def inputs(self) -> Any:
+        """What the policy acted on."""
+        return self.observations
+
+    @property
+    def truncated(self) -> Array:
+        flags = namespace(self.dones).zeros_like(self.dones)
+        for step, (envs, _) in self.cut_off.items():
+            flags[step] = envs
+        return flags & self.dones
+
+    @property
+    def terminated(self) -> Array:
+        return self.dones & ~self.truncated
+
+    def cut_observations(self) -> Observations:
+        """The last observations of the episodes that were cut short, by step and then by env."""
+        cuts = [self.cut_off[step] for step in sorted(self.cut_off) if step < self.pos]
+        if self.tensor_device is None:
+            return concatenate([take(last, envs) for envs, last in cuts])
+        envs, last = concatenate(cuts)  # To index by flags waits for the device, so it is done once.
+        return take(last, envs)
 
     def reset(self) -> None:
         self.pos, self.closed, self.cut_off = 0, False, {}
+
+    def forget(self) -> None:
+        """Begin again, with nothing carried over."""
+        self.reset()
+        self.notes = {}
 
     def restart(self) -> None:
         """Forget the steps so far, and go on from the observations that they led to."""
@@ -54,8 +90,8 @@ class Trajectory:
     def resize(self, n_steps: int) -> None:
         """Make the arrays this long, keeping the rows that fit."""
 
-        def resized(array: np.ndarray, length: int = n_steps) -> np.ndarray:
-            new = np.zeros((length, *array.shape[1:]), array.dtype)
+        def resized(array: Array, length: int = n_steps) -> Array:
+            new = blank((length, *array.shape[1:]), array)
             new[: len(array)] = array[:length]
             return new
 
@@ -67,8 +103,7 @@ class Trajectory:
 
     def close(self) -> None:
         self.resize(self.pos)
-        for env in range(self.n_envs if self.cut_off else 0):  # An error may have left a step half recorded.
-            self.cut_off.pop((self.pos, env), None)
+        self.cut_off.pop(self.pos, None)  # An error may have left a step half recorded.
         self.closed = True
 
     def observe(self, observations: Observations) -> None:
@@ -79,17 +114,21 @@ class Trajectory:
         else:
             self.all_observations = map_arrays(lambda part, rows: written(part, self.pos, rows), stored, observations)
 
-    def note(self, name: str, values: np.ndarray, step: int | None = None) -> None:
+    def note(self, name: str, values: Array, step: int | None = None) -> None:
         """Record something about a step, by default the one under way."""
         if name not in self.notes:
-            self.notes[name] = np.zeros((self.buffer_size, *values.shape), values.dtype)
+            self.notes[name] = blank((self.buffer_size, *values.shape), values)
         self.notes[name][self.pos if step is None else step] = values
 
-    def cut(self, env: int, last: Observations) -> None:
-        """The step under way ends the episode of `env` at `last`, a batch of one, although the task would go on."""
-        self.cut_off[self.pos, env] = last
+    def cut(self, envs: Array, last: Observations, step: int | None = None) -> None:
+        """A step ends the episodes of the marked envs at these rows of `last`, although the task would go on."""
+        step = self.pos if step is None else step
+        if step in self.cut_off:
+            earlier_envs, earlier = self.cut_off[step]
+            envs, last = envs | earlier_envs, select(envs, last, earlier)
+        self.cut_off[step] = (envs, last)
 
-    def add(self, choices: np.ndarray, rewards: np.ndarray, dones: np.ndarray, following: Observations) -> None:
+    def add(self, choices: Array, rewards: Array, dones: Array, following: Observations) -> None:
         step = self.pos
         self.choices[step], self.rewards[step], self.dones[step] = choices, rewards, dones
         self.pos = step + 1
@@ -98,19 +137,17 @@ class Trajectory:
     def successors(self, step: int) -> Observations:
         """Where a step led each env. At a time limit that is the episode's last observation, not the next's first."""
         following = take(self.all_observations, step + 1)
-        for env in self.dones[step].nonzero()[0].tolist():
-            if (step, env) in self.cut_off:
-                rows = [take(following, slice(env)), self.cut_off[step, env], take(following, slice(env + 1, None))]
-                following = concatenate(rows)
-        return following
+        return select(*self.cut_off[step], following) if step in self.cut_off else following
 
 
-def written(stored: np.ndarray, index: Any, values: np.ndarray) -> np.ndarray:
+def written(stored: Array, index: Any, values: Array) -> Array:
     """`stored` with `values` at `index`, in a wider type if they need one.
 
     A wrapper can give observations of another type than its space says, as `VecNormalize` does with booleans.
     """
-    if not np.can_cast(values.dtype, stored.dtype) and not (stored.dtype.kind == values.dtype.kind == "f"):
+    if isinstance(stored, th.Tensor):
+        stored = stored if stored.is_floating_point() else stored.to(th.promote_types(stored.dtype, values.dtype))
+    elif not np.can_cast(values.dtype, stored.dtype) and not (stored.dtype.kind == values.dtype.kind == "f"):
         stored = stored.astype(np.result_type(stored, values))
     stored[index] = values.reshape(stored[index].shape)
     return stored

@@ -15,6 +15,18 @@ Array = Any
 """A NumPy array, or a torch tensor on any device."""
 
 
+class Situations(dict):
+    """A batch of `observations`, with whatever else a policy acts on. Each entry has a row for each step.
+
+    `forbidden` marks the options that an action mask rules out. `memory` is the hidden state before the step. Rows
+    that are neighbours and have the same `sequence` number follow each other in time.
+    """
+
+
+def observations_of(inputs: Any) -> Any:
+    return inputs["observations"] if type(inputs) is Situations else inputs
+
+
 def namespace(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else th
 
@@ -22,13 +34,49 @@ def namespace(array: Array) -> Any:
 def like(values: Array, reference: Array) -> Array:
     """`values` in the library of `reference` and on its device. Floats that become tensors take its precision."""
     if isinstance(reference, np.ndarray):
-        return values
+        return to_numpy(values) if isinstance(values, th.Tensor) else values
     tensor = th.as_tensor(values)
     return tensor.to(reference) if tensor.is_floating_point() else tensor.to(reference.device)
 
 
 def to_numpy(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+
+def on_host(batch: Any) -> Any:
+    """A batch with NumPy arrays in place of its tensors. Anything else in it stays as it is."""
+    return map_arrays(lambda part: to_numpy(part) if isinstance(part, th.Tensor) else part, batch)
+
+
+def on_device(batch: Any, device: th.device) -> Any:
+    """A batch as tensors. Apple's GPUs have no float64."""
+
+    def convert(array: Array) -> th.Tensor:
+        tensor = th.as_tensor(array)
+        return tensor.to(device, th.float32 if tensor.dtype == th.float64 and device.type == "mps" else None)
+
+    return map_arrays(convert, batch)
+
+
+def copied(batch: Any) -> Any:
+    if isinstance(batch, np.ndarray):
+        return batch.copy()
+    return batch.detach().clone() if isinstance(batch, th.Tensor) else map_arrays(copied, batch)
+
+
+def blank(shape: tuple[int, ...], reference: Array) -> Array:
+    """Zeros of the kind and type of `reference`."""
+    return namespace(reference).zeros(shape, dtype=reference.dtype, device=reference.device)
+
+
+def select(rows: Array, chosen: Any, other: Any) -> Any:
+    """The marked rows of the batch `chosen`, and the other rows of `other`."""
+    where = namespace(rows).where
+    return map_arrays(lambda a, b: where(rows.reshape(-1, *[1] * (b.ndim - 1)), a, b), chosen, other)
+
+
+def equal(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and bool((like(first, second) == second).all())
 
 
 def precise(array: Array) -> Array:
@@ -77,7 +125,8 @@ def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, tuple):
         return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
     if isinstance(first, dict):
-        return {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
+        parts = {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
+        return Situations(parts) if type(first) is Situations else parts
     return function(first, *others)
 
 
@@ -104,4 +153,4 @@ def concatenate(batches: Iterable[Any]) -> Any:
 
 def merge_envs(steps: Any) -> Any:
     """From the shape (steps, envs, ...) to (steps × envs, ...)."""
-    return map_arrays(lambda array: array.reshape(-1, *array.shape[2:]), steps)
+    return map_arrays(lambda array: array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]), steps)

@@ -15,6 +15,8 @@ import numpy as np
 from sb3_ac_family.maths.arrays import Array, like, log_sigmoid, namespace, sigmoid
 
 Metric = Callable[[Array], Array]
+NEVER = -1e9
+"""The logit of what a mask forbids. Its probability is exactly 0, and since it is finite, so is 0 · log 0."""
 
 
 class Distribution(ABC):
@@ -25,7 +27,7 @@ class Distribution(ABC):
         """Random numbers for `shape` actions, which can be drawn ahead, in one call."""
 
     @abstractmethod
-    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample(self, outputs: Array, noise: Array) -> Array:
         """The actions that this noise selects."""
 
     @abstractmethod
@@ -52,6 +54,10 @@ class Distribution(ABC):
     def fisher(self, outputs: Array) -> Metric:
         """The map v ↦ Mv, row by row, where M = E[score scoreᵀ]."""
 
+    def restricted(self, outputs: Array, forbidden: Array) -> Array:
+        """The outputs of the distribution among the allowed actions. Every formula here then holds for that one."""
+        raise NotImplementedError("Only discrete actions have masks")
+
     def excess(self, outputs: Array) -> Array:
         """How far each output lies beyond the range in which it still changes the action, with its sign."""
         return namespace(outputs).zeros_like(outputs)
@@ -75,11 +81,17 @@ class Categorical(Distribution):
     def log_probabilities(self, outputs: Array) -> Array:
         if not isinstance(outputs, np.ndarray):
             return namespace(outputs).cat([outputs[:, group].log_softmax(1) for group in self._groups], 1)
-        shifted = outputs - np.maximum.reduceat(outputs, self._starts, axis=1)[:, self._group_of]
+        if len(self._groups) == 1:  # NumPy reduces a short axis far faster when it comes first.
+            shifted = outputs - np.ascontiguousarray(outputs.T).max(0)[:, None]
+        else:
+            shifted = outputs - np.maximum.reduceat(outputs, self._starts, axis=1)[:, self._group_of]
         return shifted - np.log(self._group_sums(np.exp(shifted)))
 
     def probabilities(self, outputs: Array) -> Array:
         return namespace(outputs).exp(self.log_probabilities(outputs))
+
+    def restricted(self, outputs: Array, forbidden: Array) -> Array:
+        return namespace(outputs).where(forbidden, NEVER, outputs)
 
     def one_hot(self, actions: Array) -> Array:
         xp, device = namespace(actions), actions.device
@@ -90,11 +102,11 @@ class Categorical(Distribution):
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.gumbel(size=(*shape, self._width)).astype(np.float32)
 
-    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample(self, outputs: Array, noise: Array) -> Array:
         perturbed = outputs + noise  # The largest logit after Gumbel noise is a draw from the softmax.
         if len(self._groups) == 1:
-            return perturbed.argmax(1, keepdims=True)
-        return np.stack([perturbed[:, group].argmax(1) for group in self._groups], axis=1)
+            return perturbed.argmax(1)[:, None]
+        return namespace(outputs).stack([perturbed[:, group].argmax(1) for group in self._groups], axis=1)
 
     def log_prob(self, outputs: Array, actions: Array) -> Array:
         return (self.one_hot(actions) * self.log_probabilities(outputs)).sum(1)
@@ -129,8 +141,14 @@ class Bernoulli(Distribution):
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.logistic(size=(*shape, self._size)).astype(np.float32)
 
-    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        return (outputs > noise).astype(np.int8)
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        xp = namespace(outputs)
+        return xp.asarray(outputs > noise, dtype=xp.int8)
+
+    def restricted(self, outputs: Array, forbidden: Array) -> Array:
+        """`forbidden` has two columns for each bit, for its values 0 and 1."""
+        xp = namespace(outputs)
+        return xp.where(forbidden[:, 1::2], NEVER, xp.where(forbidden[:, ::2], -NEVER, outputs))
 
     def log_prob(self, outputs: Array, actions: Array) -> Array:
         return log_sigmoid((2 * actions - 1) * outputs).sum(1)
@@ -173,9 +191,9 @@ class Gaussian(Distribution):
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal((*shape, self._size), dtype=np.float32)
 
-    def sample(self, outputs: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def sample(self, outputs: Array, noise: Array) -> Array:
         mean, log_std = self.split(outputs)
-        return mean + np.exp(log_std) * noise
+        return mean + namespace(outputs).exp(log_std) * noise
 
     def log_prob(self, outputs: Array, actions: Array) -> Array:
         mean, log_std = self.split(outputs)

@@ -1,34 +1,30 @@
 """Returns and advantages along time, the first axis. Every array has the shape (steps,) or (steps, envs)."""
 
-import numpy as np
-
 from sb3_ac_family.maths.arrays import Array, namespace, precise, root_mean_square
 
 
-def discounted_sum(terms: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+def discounted_sum(terms: Array, discounts: Array) -> Array:
     """Solve x[t] = terms[t] + discounts[t] · x[t+1] backward from x[T] = 0.
 
     Each pass doubles the span that an entry covers, so T steps take log₂ T array operations and no loop over time.
     """
-    sums, discounts = terms.astype(np.float64), discounts.astype(np.float64)
+    sums, discounts = precise(terms), precise(discounts)
     span = 1
     while span < len(sums):
         sums[:-span] += discounts[:-span] * sums[span:]
-        discounts[:-span] *= discounts[span:].copy()
+        discounts[:-span] = discounts[:-span] * discounts[span:]
         span *= 2
     return sums
 
 
-def td_errors(
-    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, gamma: float
-) -> np.ndarray:
+def td_errors(rewards: Array, values: Array, next_values: Array, terminated: Array, gamma: float) -> Array:
     """δ = r + γ V(s′) − V(s), where V(s′) counts as 0 if the episode terminated, but not at a time limit."""
-    return rewards + gamma * np.where(terminated, 0.0, next_values) - values
+    return rewards + gamma * namespace(values).where(terminated, 0.0, next_values) - values
 
 
-def generalized_advantages(errors: np.ndarray, dones: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+def generalized_advantages(errors: Array, dones: Array, gamma: float, gae_lambda: float) -> Array:
     """A[t] = Σₖ (γλ)ᵏ δ[t+k] up to the episode's end (Schulman et al., 2016). A + V is the λ-return."""
-    return discounted_sum(errors, gamma * gae_lambda * ~dones)
+    return discounted_sum(errors, gamma * gae_lambda * precise(~dones))
 
 
 def standardize(values: Array) -> Array:

@@ -1,5 +1,6 @@
 """Turning the ways to write a policy into one table of probabilities."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,22 +39,30 @@ def policy_table(
     )
 
 
-def model_probabilities(model: Any, observations: Any, actions: spaces.Discrete, deterministic: bool) -> np.ndarray:
-    """The chance that `model.predict` picks each action, for a batch of observations."""
+def takes_masks(model: Any) -> bool:
+    """True for this package's models, unless they were told to ignore masks, and for sb3-contrib's `MaskablePPO`."""
+    return getattr(model, "use_action_mask", "action_masks" in inspect.signature(model.predict).parameters)
+
+
+def model_probabilities(
+    model: Any, observations: Any, actions: spaces.Discrete, deterministic: bool, masks: np.ndarray | None = None
+) -> np.ndarray:
+    """The chance that `model.predict` picks each action, for a batch of observations and their masks."""
+    given = {"action_masks": masks} if masks is not None and takes_masks(model) else {}
     if hasattr(model.policy, "lstm_actor"):
         raise ValueError("A recurrent policy depends on its history, so it has no exact value. Use evaluate_policy.")
     if not deterministic:
         if hasattr(model, "action_probabilities"):
-            return np.asarray(model.action_probabilities(observations), dtype=float)
+            return np.asarray(model.action_probabilities(observations, **given), dtype=float)
         if isinstance(model.policy, ActorCriticPolicy) or hasattr(model.policy, "get_distribution"):
             model.policy.set_training_mode(False)
             with th.no_grad():
-                distribution: Any = model.policy.get_distribution(model.policy.obs_to_tensor(observations)[0])
+                distribution: Any = model.policy.get_distribution(model.policy.obs_to_tensor(observations)[0], **given)
             chances = distribution.distribution.logits.double().softmax(dim=1).cpu().numpy()
             if actions.start != 0 and _counts_from_zero(model, observations, chances):
                 return chances @ _one_hot(np.arange(actions.n), actions, "The model")
             return chances
-    greedy = _one_hot(np.ravel(model.predict(observations, deterministic=True)[0]), actions, "The model")
+    greedy = _one_hot(np.ravel(model.predict(observations, deterministic=True, **given)[0]), actions, "The model")
     epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)  # DQN and QR-DQN
     return (1 - epsilon) * greedy + epsilon / int(actions.n)
 

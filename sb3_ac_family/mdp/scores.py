@@ -1,5 +1,6 @@
 """The exact return of a trained model on an env, and the best that any policy can do."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,16 @@ def exact_return(model: Any, env: Any, *, deterministic: bool = True) -> float:
             f"The model observes {model.observation_space} and acts in {model.action_space}, "
             f"but the env has {shown} and {mdp.action_space}. Pass the env that the model was trained on."
         )
-    cells = np.unique(mdp.cells)
+    cells, masks = np.unique(mdp.cells), mdp.action_masks
+    if masks is not None:  # States that look alike may allow different actions, so each is asked about.
+        cells, masks = mdp.cells, (masks != 0) | ~np.any(masks, axis=1, keepdims=True)
     if flattened:
         observations = np.array([spaces.flatten(mdp.observation_space, one) for one in mdp.index.each(cells)])
     else:
         observations = mdp.index.batch(cells)
-    table = np.full((mdp.index.size, mdp.n_actions), 1 / mdp.n_actions)
-    table[cells] = model_probabilities(model, observations, mdp.action_space, deterministic)
-    return mdp.evaluate(table.reshape(*mdp.index.shape, -1), horizon=mdp.time_limit).expected_return
+    chances = model_probabilities(model, observations, mdp.action_space, deterministic, masks)
+    by_state = chances if masks is not None else chances[np.searchsorted(cells, mdp.cells)]
+    return replace(mdp, observation_space=None, cells=None).evaluate(by_state, horizon=mdp.time_limit).expected_return  # type: ignore[arg-type]
 
 
 def optimal_return(env: Any) -> float | None:

@@ -22,6 +22,7 @@ from sb3_ac_family.nets.features import numpy_features
 from sb3_ac_family.nets.in_numpy import NumpyNetwork, with_actions
 from sb3_ac_family.nets.in_torch import TorchNetwork
 from sb3_ac_family.nets.layers import numpy_layers
+from sb3_ac_family.nets.lstm import Memory, NumpyLstmNetwork, Recurrence
 from sb3_ac_family.nets.network import Network
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -38,6 +39,8 @@ class Plan:
         heads: Parts in sequence on the features, as `numpy_layers` takes them. Several heads give a column each.
         held: Parameters that the function uses and that its gradient leaves out.
         learning: Modules that are in training mode while it runs.
+        restrict: What a mask does to its outputs.
+        memory: An LSTM between the extractor and the head. It takes the place of `function`.
     """
 
     function: Callable[[Any], th.Tensor]
@@ -46,6 +49,8 @@ class Plan:
     heads: Sequence[Sequence[nn.Module | th.Tensor]]
     held: Collection[nn.Parameter] = ()
     learning: Sequence[nn.Module] = ()
+    restrict: Callable | None = None
+    memory: Memory | None = None
 
     def parameters(self) -> set[nn.Parameter]:
         """Those of the modules among the extractor and the heads."""
@@ -78,6 +83,8 @@ class Networks:
         self.in_numpy = fast is not None
         policy.train(False)  # Gradients are those of the network that acts.
         vars(self).update(fast or self._all_in_torch(plans))
+        for name, plan in plans.items():
+            vars(self)[name].restrict = plan.restrict
 
     def __getattr__(self, name: str) -> Network:
         raise AttributeError(f"This policy has no network named {name!r}")
@@ -99,6 +106,7 @@ class Networks:
         if (network, other) not in self._parts:
             free = [parameter for parameter in network.parameters if parameter not in shared]
             self._parts[network, other] = TorchNetwork(network.function, free, network.device)
+            self._parts[network, other].recurrence = network.recurrence
         return self._parts[network, other]
 
     def follow(self, pairs: Callable[[], list[tuple[th.Tensor, th.Tensor]]], tau: float) -> None:
@@ -131,10 +139,11 @@ class Networks:
         """Each network's θ is the trainable parameters that its outputs depend on, less those held."""
         device, free = self._tensors[0].device, [p for p in self._policy.parameters() if p.requires_grad]
         recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
+        functions = {name: Recurrence(plan.memory) if plan.memory else plan.function for name, plan in plans.items()}
         used = {}
         for name, plan in plans.items():
             with th.enable_grad():
-                total = _run(plan.function, (), recurrent, TorchNetwork(len, [], device).own(plan.example)).sum()
+                total = _run(functions[name], (), recurrent, TorchNetwork(len, [], device).own(plan.example)).sum()
             gradients = th.autograd.grad(total, free, allow_unused=True) if free and total.requires_grad else ()
             used[name] = {p for p, gradient in zip(free, gradients, strict=False) if gradient is not None}
         # What no example reached may lie on a branch that other inputs take. It belongs to the networks whose modules
@@ -146,11 +155,12 @@ class Networks:
         for name, plan in plans.items():
             own = (used[name] | (unreached & holders[name]) | unclaimed).difference(plan.held)
             networks[name] = TorchNetwork(
-                partial(_run, plan.function, plan.learning, recurrent),
+                partial(_run, functions[name], plan.learning, recurrent),
                 [parameter for parameter in free if parameter in own],
                 device,
                 whole_batches=not set(plan.learning).isdisjoint(self.batch_norms),
             )
+            networks[name].recurrence = functions[name] if plan.memory else None
         return networks
 
 
@@ -172,7 +182,13 @@ def _all_in_numpy(plans: dict[str, Plan], space: spaces.Space) -> dict[str, Netw
         features, heads = numpy_features(plan.extractor, space), [numpy_layers(head) or [] for head in plan.heads]
         if not (features and all(heads)):
             return None
-        networks[name] = NumpyNetwork(with_actions(features) if isinstance(plan.example, tuple) else features, heads)
+        if plan.memory is None:
+            features = with_actions(features) if isinstance(plan.example, tuple) else features
+            networks[name] = NumpyNetwork(features, heads)
+        elif type(lstm := plan.memory.lstm) is nn.LSTM and lstm.num_layers == 1 and lstm.bias:
+            networks[name] = NumpyLstmNetwork(features, plan.memory, heads[0])
+        else:
+            return None
     # Two plans may be the same network. Short of that, a weight that occurs twice is tied to another.
     distinct = {tuple(map(id, network.parameters)): network for network in networks.values()}
     addresses = [p.data_ptr() for network in distinct.values() for p in network.parameters]

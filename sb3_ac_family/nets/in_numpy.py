@@ -29,15 +29,15 @@ class NumpyNetwork(Network):
     def chunk_rows(self, inputs: Any) -> int:
         return CHUNK_ROWS
 
-    def evaluate(self, inputs: Any) -> np.ndarray:
+    def compute(self, inputs: Any) -> np.ndarray:
         if len(self.heads) > 1:
-            return self.linearize_whole(inputs).outputs
+            return self.differentiate(inputs).outputs
         x = self.features(inputs)
         for step in self._steps:
             x = step(x)
         return x
 
-    def linearize_whole(self, inputs: Any) -> "NumpyLinearization":
+    def differentiate(self, inputs: Any) -> "NumpyLinearization":
         return NumpyLinearization(self, inputs)
 
 
@@ -73,6 +73,13 @@ class NumpyLinearization(Linearization):
     def gradient(self, u: np.ndarray) -> np.ndarray:
         return np.concatenate([g for layer, x, dy in self.backpropagate(u) for g in layer.gradients(x, dy)], None)
 
+    def gradients_with_input(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For one head that begins with a linear layer: Jᵀu, and the gradient at the features."""
+        steps = self.backpropagate(u)
+        first, x, dy = steps[0]
+        gradients = [g for layer, x, dy in steps for g in layer.gradients(x, dy)]
+        return np.concatenate(gradients, None), first.backward(x, x, dy)
+
     def row_gradients(self, u: np.ndarray) -> np.ndarray:
         if len(u) == 1:
             return self.gradient(u)[None]
@@ -86,10 +93,10 @@ class NumpyLinearization(Linearization):
             total = total + dy[:, -self._inputs[1].shape[1] :]
         return total
 
-    def tangent(self, v: np.ndarray) -> np.ndarray:
+    def tangent(self, v: np.ndarray, feature_change: np.ndarray | None = None) -> np.ndarray:
         changes, columns = iter(self._network.split(v.astype(np.float32, copy=False))), []
         for trace in self._traces:
-            dx: Any = None
+            dx: Any = feature_change
             for layer, x, y in trace:
                 dx = layer.tangent(x, y, dx, [next(changes) for _ in layer.parameters])
             columns.append(dx)

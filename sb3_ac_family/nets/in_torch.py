@@ -10,13 +10,14 @@ import torch as th
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sb3_ac_family.maths.arrays import Array, dot, leaves, map_arrays, n_rows, norm, take
+from sb3_ac_family.maths.arrays import dot, leaves, n_rows, norm, on_device, take
 from sb3_ac_family.nets.network import Linearization, Network
 
 CHUNK_ROWS, CHUNK_NUMBERS = 4096, 2**22
 """A chunk has at most so many rows, and so many numbers in its inputs. On a GPU it has `GPU_FACTOR` times as many."""
 GPU_FACTOR = 16
-KEPT_CHUNKS = 16
+KEPT_NUMBERS = 2**24
+"""A linearization holds the activations of so many input numbers, or on a GPU of `GPU_FACTOR` times as many."""
 BATCHED_ROWS_SIZE = 200_000
 """One batched pass gives every row's gradient at rows² times a row's cost, which pays below this many parameters."""
 
@@ -29,31 +30,29 @@ class TorchNetwork(Network):
     ) -> None:
         super().__init__(parameters)
         self.function, self.device, self._whole_batches = function, device, whole_batches
+        self._factor = 1 if device.type == "cpu" else GPU_FACTOR
         self.has_second_derivative: bool | None = None
         """None until a batch has settled it for every parameter."""
 
     def own(self, batch: Any) -> Any:
-        def convert(array: Array) -> th.Tensor:
-            tensor = th.as_tensor(array)
-            too_wide = tensor.dtype == th.float64 and self.device.type == "mps"
-            return tensor.to(self.device, th.float32 if too_wide else None)
-
-        return map_arrays(convert, batch)
+        return on_device(batch, self.device)
 
     def chunk_rows(self, inputs: Any) -> int:
         if self._whole_batches:
             return n_rows(inputs)
-        numbers = sum(math.prod(part.shape[1:]) for part in leaves(inputs))
-        return min(CHUNK_ROWS, max(CHUNK_NUMBERS // numbers, 1)) * (1 if self.device.type == "cpu" else GPU_FACTOR)
+        return min(CHUNK_ROWS * self._factor, self._rows_in(CHUNK_NUMBERS, inputs))
 
     def kept_rows(self, inputs: Any) -> int:
-        return KEPT_CHUNKS * self.chunk_rows(inputs)
+        return min(16 * CHUNK_ROWS * self._factor, self._rows_in(KEPT_NUMBERS, inputs))
 
-    def evaluate(self, inputs: Any) -> th.Tensor:
+    def _rows_in(self, numbers: int, inputs: Any) -> int:
+        return max(numbers * self._factor // sum(math.prod(part.shape[1:]) for part in leaves(inputs)), 1)
+
+    def compute(self, inputs: Any) -> th.Tensor:
         with th.no_grad():
             return self.function(self.own(inputs))
 
-    def linearize_whole(self, inputs: Any) -> "TorchLinearization":
+    def differentiate(self, inputs: Any) -> "TorchLinearization":
         return TorchLinearization(self, self.own(inputs))
 
 
@@ -87,7 +86,7 @@ class TorchLinearization(Linearization):
             with suppress(RuntimeError):  # Not every backward function can be batched.
                 return self._pull_back(th.eye(len(u), device=u.device)[:, :, None] * u, batched=True)
         rows = [slice(row, row + 1) for row in range(len(u))]
-        return th.stack([self._network.linearize_whole(take(self._inputs, row)).gradient(u[row]) for row in rows])
+        return th.stack([self._network.differentiate(take(self._inputs, row)).gradient(u[row]) for row in rows])
 
     def action_gradient(self, u: th.Tensor) -> th.Tensor:
         return th.autograd.grad(self._outputs, self._inputs[1], u.to(self.outputs), retain_graph=True)[0]
@@ -138,7 +137,7 @@ class TorchLinearization(Linearization):
             for step in (length * v, -length * v):
                 for parameter, original, change in zip(network.parameters, originals, network.split(step), strict=True):
                     parameter.data = original + change
-                ends.append(network.evaluate(self._inputs))
+                ends.append(network.compute(self._inputs))
         finally:
             for parameter, original in zip(network.parameters, originals, strict=True):
                 parameter.data = original

@@ -5,14 +5,15 @@ chunks, which stay in the processor's cache and bound the memory in use.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, concatenate, n_rows, take
+from sb3_ac_family.maths.arrays import Array, Situations, concatenate, n_rows, take
+from sb3_ac_family.maths.sequences import Sequences
 
 
 class Linearization(ABC):
@@ -24,13 +25,13 @@ class Linearization(ABC):
     def gradient(self, u: Array) -> Array:
         """Jᵀu, summed over the batch, as one vector like θ."""
 
-    @abstractmethod
     def row_gradients(self, u: Array) -> Array:
         """Jᵀu for each row of the batch, of shape (rows, size of θ)."""
+        raise NotImplementedError
 
-    @abstractmethod
     def action_gradient(self, u: Array) -> Array:
         """For a network of (observations, actions): the gradient of Σ u·z in the actions."""
+        raise NotImplementedError
 
     @abstractmethod
     def tangent(self, v: Array) -> Array:
@@ -42,7 +43,16 @@ class Linearization(ABC):
 
 
 class Network(ABC):
-    """Maps a batch of inputs to outputs of shape (rows, width). θ is `parameters`, laid end to end."""
+    """Maps a batch of inputs to outputs of shape (rows, width). θ is `parameters`, laid end to end.
+
+    The inputs may be `Situations`. Then an actor's outputs are those among the allowed actions, and a network with
+    memory runs through each sequence from the hidden state of its first row.
+    """
+
+    restrict: Callable[[Array, Array], Array] | None = None
+    """An actor's `Distribution.restricted`."""
+    recurrence: Any = None
+    """A `Recurrence`, if the network has memory."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self.parameters = list(parameters)
@@ -55,11 +65,33 @@ class Network(ABC):
         """A batch of arrays as this network's kind of array."""
 
     @abstractmethod
-    def evaluate(self, inputs: Any) -> Array:
-        """The outputs, in one pass."""
+    def compute(self, inputs: Any) -> Array:
+        """The outputs in one pass, with no regard to masks."""
 
     @abstractmethod
-    def linearize_whole(self, inputs: Any) -> Linearization: ...
+    def differentiate(self, inputs: Any) -> Linearization:
+        """The same, with derivatives."""
+
+    def evaluate(self, inputs: Any) -> Array:
+        """The outputs, in one pass."""
+        if type(inputs) is not Situations:
+            return self.compute(inputs)
+        return self._allowed(self.compute(inputs if self.recurrence else inputs["observations"]), inputs)
+
+    def linearize_whole(self, inputs: Any) -> Linearization:
+        if type(inputs) is not Situations:
+            return self.differentiate(inputs)
+        # J needs no change: a distribution's derivatives are exactly 0 at the outputs that a mask has fixed.
+        linearization = self.differentiate(inputs if self.recurrence else inputs["observations"])
+        linearization.outputs = self._allowed(linearization.outputs, inputs)
+        return linearization
+
+    def _allowed(self, outputs: Array, inputs: Situations) -> Array:
+        return (
+            self.restrict(outputs, self.own(inputs["forbidden"]))
+            if self.restrict and "forbidden" in inputs
+            else outputs
+        )
 
     @abstractmethod
     def chunk_rows(self, inputs: Any) -> int: ...
@@ -70,7 +102,9 @@ class Network(ABC):
 
     def spans(self, inputs: Any) -> list[slice]:
         """The rows of each chunk."""
-        size = self.chunk_rows(inputs)
+        size, sequences = self.chunk_rows(inputs), Sequences(inputs)
+        if not sequences.are_rows:
+            return sequences.spans(size)
         return [slice(first, first + size) for first in range(0, n_rows(inputs), size)]
 
     def __call__(self, inputs: Any) -> Array:

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, like, precise, root_mean_square, to_numpy
+from sb3_ac_family.maths.arrays import Array, like, namespace, precise, root_mean_square
 
 CLIP = 10.0
 """A standardised observation lies within this many standard deviations of the mean."""
@@ -54,43 +54,44 @@ class Standardize(nn.Module):
 
         return standardize
 
-    def observe(self, batch: Array, least_weight: float = 0.05, share: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    def observe(self, batch: Array, least_weight: float = 0.05, share: float = 1.0) -> tuple[Array, Array]:
         """Move the mean and the standard deviation toward those of a batch, which has a `share` of its usual weight.
 
         Returns a and c such that the former outputs are a·(new outputs) + c, flat. Where the batch is clipped
         nothing gives that exactly, and they are the closest fit.
         """
-        x = to_numpy(batch).astype(np.float32).astype(np.float64).reshape(len(batch), -1)
-        old_mean, old_inverse = (
-            to_numpy(buffer).astype(np.float64).ravel() for buffer in (self.mean, self.inverse_std)
-        )
+        xp = namespace(batch)
+        x = precise(xp.asarray(batch, dtype=xp.float32)).reshape(len(batch), -1)
+        if xp is np:
+            x = np.asfortranarray(x)  # Sums over the rows of a few columns are several times faster so.
+        old_mean, old_inverse = (precise(like(buffer, x)).ravel() for buffer in (self.mean, self.inverse_std))
         counted = x
         if share < 1:  # Values beyond the clip count as at it, so that the spread grows by a bounded factor.
-            reach = np.where(old_inverse > 0, CLIP * _reciprocal(old_inverse), np.inf)
+            reach = xp.where(old_inverse > 0, CLIP * _reciprocal(old_inverse), math.inf)
             counted = x.clip(old_mean - reach, old_mean + reach)
         weight, centre = share * blend_weight(self.n_batches, least_weight), counted.mean(0)
-        shift = centre - old_mean
-        variance = (1 - weight) * (_reciprocal(old_inverse) ** 2 + weight * shift**2) + weight * counted.var(0)
+        shift, spread = centre - old_mean, ((counted - centre) ** 2).mean(0)
+        variance = (1 - weight) * (_reciprocal(old_inverse) ** 2 + weight * shift**2) + weight * spread
         mean = centre - (1 - weight) * shift
         # A spread within the rounding of float32 is no spread.
-        inverse = _reciprocal(np.sqrt(variance) * (variance > (3e-7 * mean) ** 2))
+        inverse = _reciprocal(xp.sqrt(variance) * (variance > (3e-7 * mean) ** 2))
         self.mean.copy_(th.as_tensor(mean).view_as(self.mean))
         self.inverse_std.copy_(th.as_tensor(inverse).view_as(self.mean))
 
-        mean = to_numpy(self.mean).astype(np.float64).ravel()
+        mean = precise(like(self.mean, x)).ravel()
         factor, offset = old_inverse * _reciprocal(inverse), (mean - old_mean) * old_inverse
-        extremes = np.stack([x.min(0), x.max(0)])
-        reach = np.maximum(abs(extremes - old_mean) * old_inverse, abs(extremes - mean) * inverse).max(0)
-        for column in np.flatnonzero(reach > CLIP):
-            old = ((x[:, column] - old_mean[column]) * old_inverse[column]).clip(-CLIP, CLIP)
-            new = ((x[:, column] - mean[column]) * inverse[column]).clip(-CLIP, CLIP)
-            factor[column] = np.cov(old, new, bias=True)[0, 1] / new.var() if new.var() > 1e-12 else 0.0
-            offset[column] = old.mean() - factor[column] * new.mean()
+        extremes = xp.stack([xp.amin(x, 0), xp.amax(x, 0)])
+        clipped = xp.amax(xp.maximum(abs(extremes - old_mean) * old_inverse, abs(extremes - mean) * inverse), 0) > CLIP
+        old = ((x[:, clipped] - old_mean[clipped]) * old_inverse[clipped]).clip(-CLIP, CLIP)
+        new = ((x[:, clipped] - mean[clipped]) * inverse[clipped]).clip(-CLIP, CLIP)
+        centred = new - new.mean(0)
+        factor[clipped] = (old * centred).mean(0) * _reciprocal((centred**2).mean(0), least=1e-12)
+        offset[clipped] = old.mean(0) - factor[clipped] * new.mean(0)
         return factor, offset
 
 
-def _reciprocal(x: np.ndarray) -> np.ndarray:
-    return np.divide(1, x, out=np.zeros(x.shape), where=x > 1e-30, dtype=np.float64)
+def _reciprocal(x: Array, least: float = 1e-30) -> Array:
+    return (x > least) / x.clip(least)
 
 
 class Standardized(BaseFeaturesExtractor):
@@ -120,14 +121,16 @@ class Standardized(BaseFeaturesExtractor):
         scalers = [scaler.in_numpy() for scaler in self.scalers]  # type: ignore[operator]
         return scalers[0] if self.keys == [None] else lambda observations: self._scaled(observations, scalers)
 
-    def observe(self, observations: Any, readers: Collection[nn.Linear] = (), **weighting: float) -> None:
+    def observe(self, observations: Any, readers: Collection[nn.Module] = (), **weighting: float) -> None:
         """Move the statistics toward those of a batch, and the layers `readers` so that their outputs stay the same."""
         for key, scaler in zip(self.keys, self.scalers, strict=True):
             batch, first = observations if key is None else observations[key], self._first_feature(key)
             factor, offset = scaler.observe(batch, **weighting)  # type: ignore[operator]
             for layer in readers:
-                weights = layer.weight.detach()[:, first : first + len(factor)]
-                layer.bias.detach().add_(weights @ like(offset, weights))
+                weight, bias = input_weights(layer)
+                weights = weight.detach()[:, first : first + len(factor)]
+                if bias is not None:
+                    bias.detach().add_(weights @ like(offset, weights))
                 weights.mul_(like(factor, weights))
 
     def _first_feature(self, key: Any) -> int:
@@ -137,6 +140,13 @@ class Standardized(BaseFeaturesExtractor):
                 break
             first += getattr(part, "features_dim", None) or spaces.flatdim(self._observation_space[name])  # type: ignore[index]
         return first
+
+
+def input_weights(layer: Any) -> tuple[nn.Parameter, nn.Parameter | None]:
+    """The weight and the bias with which a linear layer or an LSTM reads its input."""
+    if isinstance(layer, nn.LSTM):
+        return layer.get_parameter("weight_ih_l0"), getattr(layer, "bias_ih_l0", None)
+    return layer.weight, layer.bias
 
 
 class ValueHead(nn.Linear):

@@ -18,7 +18,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
-from sb3_ac_family.experience.collector import is_real
+from sb3_ac_family.experience.locals import is_real
 from sb3_ac_family.maths.arrays import concatenate, leaves, map_arrays, merge_envs, take
 from sb3_ac_family.parallel.belongings import Belongings, Reach
 from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
@@ -138,16 +138,20 @@ class Team:
         """Play the next rollouts to the callbacks. False means that one has stopped training."""
         model, self._has_shown = self._model, True
         records = [self._records.popleft() for _ in range(model.n_envs)]
+        for record in records:
+            if record.masks:
+                model.policy.note_masks(*record.masks)
         if not self._is_watched:
             endings = [info for record in records for info in record.infos]
             model.num_timesteps += model.n_envs * model.n_steps
             model._episode_num += len(endings)
             model._update_info_buffer(endings, np.ones(len(endings), bool))
             return True
-        model.trajectory.reset()  # It may hold steps from an earlier call that a callback stopped.
+        model.trajectory.forget()  # It may hold steps from an earlier call that a callback stopped.
         rollout = model._open_rollout(len(records[0].infos))
         playback = Playback(records, model)
-        model._last_obs, model._last_episode_starts = concatenate(record.start for record in records)
+        model._last_obs, model._last_episode_starts, *memory = concatenate(record.start for record in records)
+        rollout.first_memory = memory[0] if memory else None
         model._left_at, rollout.first_starts = model._last_obs, np.array(model._last_episode_starts)
         indices = np.array([record.env for record in records])
         callback.update_locals({"env_indices": indices, "rollout_buffer": rollout, "n_rollout_steps": playback.n_steps})
@@ -219,7 +223,14 @@ class Playback:
 
     def __init__(self, records: list[Record], model: PolicyGradientAlgorithm) -> None:
         self.num_envs, self.n_steps, self._rollout = len(records), len(records[0].infos), model.trajectory
-        self._steps = map_arrays(lambda *columns: np.stack(columns, axis=1), *(record.steps for record in records))
+        self.unwrapped = self
+        steps: list[Any] = [record.steps for record in records]
+        notes = {
+            name: np.zeros_like(note) for own in steps for name, note in own[0].items()
+        }  # Only some may have had masks.
+        self._steps = map_arrays(
+            lambda *columns: np.stack(columns, axis=1), *((notes | own[0], *own[1:]) for own in steps)
+        )
         self._infos = list(zip(*(record.infos for record in records), strict=True))
         self._new_obs, self._rewards = map_arrays(np.copy, self._steps[3:5])
 
@@ -231,9 +242,10 @@ class Playback:
         stored, given = take(rollout.all_observations, slice(1, None)), rollout.policy.encode(merge_envs(self._new_obs))
         return any(leaves(map_arrays(lambda a, b: (a.ravel() != b.astype(a.dtype).ravel()).any(), stored, given)))
 
-    def act(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
-        outputs, choices, actions = (column[self._rollout.pos] for column in self._steps[:3])
-        self._rollout.note("outputs", outputs)
+    def act(self, observations: Any, masks: None) -> tuple[np.ndarray, np.ndarray]:
+        notes, choices, actions = take(self._steps[:3], self._rollout.pos)
+        for name, values in notes.items():
+            self._rollout.note(name, values)
         return choices, actions
 
     def step(self, actions: np.ndarray) -> tuple:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
-from sb3_ac_family.maths.arrays import concatenate, map_arrays
+from sb3_ac_family.maths.arrays import concatenate, copied, map_arrays, take
 from sb3_ac_family.parallel.envs import single_env
 from sb3_ac_family.parallel.processes import Line
 from sb3_ac_family.parallel.shared import SharedState
@@ -21,9 +21,11 @@ class Record(NamedTuple):
     env: int
     infos: list[dict[str, Any]]
     start: tuple | None = None
-    """`_last_obs` and `_last_episode_starts` before it."""
+    """`_last_obs`, `_last_episode_starts` and any hidden state before it."""
     steps: tuple | None = None
-    """The actor's outputs, the choices, the actions, `new_obs`, the rewards and the dones, a row for each step."""
+    """The rollout's notes, the choices, the actions, `new_obs`, the rewards and the dones, a row for each step."""
+    masks: tuple | None = None
+    """Observations and their masks, for the parent's policy to take note of."""
 
 
 class Worker(BaseCallback):
@@ -108,10 +110,12 @@ class Worker(BaseCallback):
         if self.model._units_are_due(rollout.pos):
             self._adapt_units()
         if self._is_watched:
-            outputs, choices, dones = (
-                column[:, 0].copy() for column in (rollout.notes["outputs"], rollout.choices, rollout.dones)
-            )
-            record = record._replace(start=self._start, steps=(outputs, choices, *concatenate(self._steps), dones))
+            notes, choices, dones = copied(take((rollout.notes, rollout.choices, rollout.dones), (slice(None), 0)))
+            start = (*self._start, *([] if rollout.first_memory is None else [rollout.first_memory]))
+            record = record._replace(start=start, steps=(notes, choices, *concatenate(self._steps), dones))
+        if (seen := self.model.policy.seen_masks) and "forbidden" in rollout.notes:
+            steps = copied(rollout.rows((rollout.observations, ~rollout.notes["forbidden"])))
+            record = record._replace(masks=steps if len(seen.table) else (None, None))
         self._records.append(record)
         if len(self._records) * rollout.pos >= REPORT_STEPS or time.monotonic() - self._sent_at > REPORT_SECONDS:
             self._send()

@@ -46,7 +46,7 @@ class QPolicy(MlpPolicy):
         widths = self.net_arch.get("vf", []) if isinstance(self.net_arch, dict) else self.net_arch
         shared = self.share_features_extractor
         self.q_features_extractor = self.features_extractor if shared else self.make_features_extractor()
-        self.q_net = nn.Sequential(*create_mlp(self.features_dim, n_outputs, widths, self.activation_fn))
+        self.q_net = nn.Sequential(*create_mlp(self.latent_dim, n_outputs, widths, self.activation_fn))
         if self.ortho_init:
             for module in (self.q_features_extractor, self.q_net):
                 module.apply(lambda layer: self.init_weights(layer, gain=np.sqrt(2)))
@@ -56,14 +56,13 @@ class QPolicy(MlpPolicy):
             nn.init.zeros_(parameter)
         super()._build(lr_schedule)  # Last, because it makes the optimiser.
 
-    def branches(self) -> list[tuple[nn.Module, nn.Module, nn.Module]]:
-        return [*super().branches(), (self.q_features_extractor, self.q_net, self.q_net[-1])]
+    def branches(self) -> dict[str, tuple[nn.Module, nn.Module, nn.Module]]:
+        return super().branches() | {"action_critic": (self.q_features_extractor, self.q_net, self.q_net[-1])}
 
     def _plans(self) -> dict[str, Plan]:
         """The network `action_critic` gives w(s). For Discrete actions that is a value for each action."""
-        plans = super()._plans()
-        example = plans["actor"].example
-        return plans | {"action_critic": Plan(self._action_weights, example, self.q_features_extractor, [[self.q_net]])}
+        plan = self._plan("action_critic", self._action_weights, self.q_net, [self.q_net])
+        return super()._plans() | {"action_critic": plan}
 
     def _action_weights(self, observations: Any) -> th.Tensor:
         return self.q_net(self._q_features(observations))
@@ -73,7 +72,7 @@ class QPolicy(MlpPolicy):
 
     def _run_every_network(self, observations: Any) -> None:
         super()._run_every_network(observations)
-        if not self.share_features_extractor:
+        if not (self.share_features_extractor or self.memory_size):
             self._q_features(observations)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:

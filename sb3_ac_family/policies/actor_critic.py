@@ -1,9 +1,9 @@
 """SB3's actor-critic policies, with the networks `actor` and `critic`."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution as SB3Distribution
@@ -13,23 +13,21 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_ac_family import checks
-from sb3_ac_family.maths.arrays import like, n_rows, take, to_numpy
-from sb3_ac_family.maths.distributions import Distribution
+from sb3_ac_family.maths.arrays import Array, like, n_rows, observations_of, take
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import ValueHead
-from sb3_ac_family.policies.base import NetworkPolicy, add_layer_norm
-from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, log_bin_mass, require_known
+from sb3_ac_family.policies.acting import ActingPolicy
+from sb3_ac_family.policies.agreement import INNER_METHODS
+from sb3_ac_family.policies.base import add_layer_norm
+from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, require_known
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
 
 FIRST_BIAS = 0.5
 """The spread of the biases of a first layer before LayerNorm, relative to that of its outputs."""
-INNER_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
-OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_tensor")
-"""A policy that overrides one of these may compute something other than its layers in sequence."""
 
 
-class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
+class MlpPolicy(ActingPolicy, ActorCriticPolicy):
     """SB3's `ActorCriticPolicy`, with all of its arguments.
 
     Its layers work on the scale of choices (see `spaces.actions`), so `log_std_init` means the same on any task.
@@ -89,13 +87,22 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
             # With no bias, LayerNorm would make the network blind to the length of its input.
             nn.init.normal_(first.bias, std=FIRST_BIAS * float(first.weight.detach().norm(dim=1).mean()))
 
-    def branches(self) -> list[tuple[nn.Module, nn.Module, nn.Module]]:
+    def branches(self) -> dict[str, tuple[nn.Module, nn.Module, nn.Module]]:
         """For each network, its extractor, its hidden layers and its last layer."""
         mlp = self.mlp_extractor
-        return [
-            (self.pi_features_extractor, getattr(mlp, "policy_net", mlp), self.action_net),
-            (self.vf_features_extractor, getattr(mlp, "value_net", mlp), self.value_net),
-        ]
+        return {
+            "actor": (self.pi_features_extractor, getattr(mlp, "policy_net", mlp), self.action_net),
+            "critic": (self.vf_features_extractor, getattr(mlp, "value_net", mlp), self.value_net),
+        }
+
+    def first_layer(self, name: str) -> nn.Module | None:
+        """What comes between a network's extractor and its hidden layers."""
+        return None
+
+    @property
+    def latent_dim(self) -> int:
+        """The width of what the hidden layers read."""
+        return self.features_dim
 
     @property
     def needs_first_units(self) -> bool:
@@ -106,53 +113,30 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
         """Whether it has yet to see a reward other than 0."""
         return isinstance(self.value_net, ValueHead) and not self.value_net.n_batches
 
-    @property
-    def distribution(self) -> Distribution:
-        """The family of distributions whose parameters the network `actor` outputs."""
-        return self.action_codec.distribution
-
-    # Choices, and what SB3 calls actions
-
-    def decode(self, choices: np.ndarray) -> np.ndarray:
-        """What the env executes."""
-        return self.action_codec.decode(np.tanh(choices) if self._squash_output else choices)
-
-    def unclipped(self, choices: np.ndarray) -> np.ndarray:
-        """The actions that `forward` gives and `evaluate_actions` takes, flat."""
-        return np.tanh(choices) if self.squash_output else self.action_codec.unclipped(choices)
-
-    def log_probs(self, outputs: np.ndarray, choices: np.ndarray) -> np.ndarray:
-        """What `evaluate_actions` gives for those, from the actor's outputs."""
-        codec, actions = self.action_codec, self.unclipped(choices)
-        if codec.has_bins:
-            mean, log_std = th.as_tensor(outputs).chunk(2, dim=1)
-            return log_bin_mass(codec, mean, log_std.exp(), th.as_tensor(actions)).numpy()
-        log_probs = self.distribution.log_prob(outputs, choices)
-        if self.squash_output:
-            return log_probs - np.log(1 - actions**2 + 1e-6).sum(1)
-        return log_probs - np.log(codec.radius).sum() if codec.is_box else log_probs
-
-    def sample_with_sde(self, observations: Observations) -> tuple[np.ndarray, np.ndarray]:
+    def sample_with_sde(self, observations: Observations) -> tuple[Array, Array]:
         """The actor's outputs, and the choices under the present gSDE noise."""
         with th.no_grad():
             sde: Any = self.acting_distribution(self.networks().actor.own(observations))
             choices = self._on_choice_scale(sde.distribution.mean + sde.get_noise(sde._latent_sde))
-            return to_numpy(self.outputs_of(sde)), to_numpy(choices)
+            return self.outputs_of(sde), choices
 
     # The networks
 
     def _plans(self) -> dict[str, Plan]:
-        example, mlp = zeros(self.observation_space, 1), self.mlp_extractor
-        parts = (
-            getattr(mlp, "policy_net", mlp),
-            self.action_net,
-            *([self.log_std] if self.action_codec.is_box else []),
-        )
-        value_parts = (getattr(mlp, "value_net", mlp), self.value_net)
-        return {
-            "actor": Plan(self._actor_outputs, example, self.pi_features_extractor, [parts]),
-            "critic": Plan(self._values, example, self.vf_features_extractor, [value_parts]),
-        }
+        def outputs(latent: th.Tensor) -> th.Tensor:
+            return self.outputs_of(self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(latent)))
+
+        def values(latent: th.Tensor) -> th.Tensor:
+            return self.value_net(self.mlp_extractor.forward_critic(latent))
+
+        branches, log_std = self.branches(), [self.log_std] if self.action_codec.is_box else []
+        actor = self._plan("actor", self._actor_outputs, outputs, [*branches["actor"][1:], *log_std])
+        actor.restrict = self.distribution.restricted
+        return {"actor": actor, "critic": self._plan("critic", self._values, values, [*branches["critic"][1:]])}
+
+    def _plan(self, name: str, function: Callable, top: Callable, parts: list[Any]) -> Plan:
+        """`function` is the whole network. `top` is what follows its features, and is made of `parts`."""
+        return Plan(function, zeros(self.observation_space, 1), self.branches()[name][0], [parts])
 
     def _computes_as_planned(self) -> bool:
         plain = type(self.mlp_extractor) is MlpExtractor and isinstance(self.action_dist, EnvDistribution)
@@ -204,7 +188,7 @@ class MlpPolicy(NetworkPolicy, ActorCriticPolicy):
                 for norm in networks.batch_norms:
                     norm.train()
                 with th.no_grad():
-                    self._run_every_network(networks.actor.own(chunk))
+                    self._run_every_network(networks.actor.own(observations_of(chunk)))
         self.set_training_mode(False)
 
     def _run_every_network(self, observations: Any) -> None:
@@ -231,7 +215,8 @@ class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
 
 
 def is_users(policy_class: Any) -> bool:
-    return not getattr(policy_class, "__module__", "").startswith(("sb3_ac_family.", "stable_baselines3.", "torch."))
+    known = ("sb3_ac_family.", "stable_baselines3.", "sb3_contrib.common.recurrent.", "torch.")
+    return not getattr(policy_class, "__module__", "").startswith(known)
 
 
 @cache

@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ac_family.maths.arrays import map_arrays, to_numpy
-from sb3_ac_family.policies.actor_critic import INNER_METHODS, OUTER_METHODS, MlpPolicy
+from sb3_ac_family.maths.arrays import map_arrays, on_host, to_numpy
+
+INNER_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
+OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_tensor")
+"""A policy that overrides one of these may compute something other than its layers in sequence."""
 
 
-def require_one_function(policy: MlpPolicy, observations: Any) -> None:
+def require_one_function(policy: Any, observations: Any) -> None:
     """Refuse a policy whose methods disagree with the distribution that is trained, on a batch from the env."""
     if not any(map(policy.overrides, INNER_METHODS + OUTER_METHODS)):
         return
+    policy.networks()  # A policy with memory refuses any override here.
     policy.set_training_mode(False)
+    observations = on_host(observations)
     tensors = map_arrays(lambda part: th.as_tensor(part, device=policy.device), policy.encode(observations))
     try:
         with th.no_grad():
@@ -24,7 +29,7 @@ def require_one_function(policy: MlpPolicy, observations: Any) -> None:
         raise ValueError(f"{type(policy).__name__} has other arguments than an ActorCriticPolicy: {error}") from error
 
 
-def _compare(policy: MlpPolicy, observations: Any, tensors: Any, deterministic: bool) -> None:
+def _compare(policy: Any, observations: Any, tensors: Any, deterministic: bool) -> None:
     def with_same_draws(function: Callable[[], Any]) -> Any:
         with th.random.fork_rng([policy.device] if policy.device.type == "cuda" else []):
             return function()
@@ -52,7 +57,11 @@ def _compare(policy: MlpPolicy, observations: Any, tensors: Any, deterministic: 
     if policy.action_codec.is_box:
         space: Any = policy.action_space
         executed = np.clip(policy.unscale_action(executed) if policy.squash_output else executed, space.low, space.high)
-    predicted, _ = with_same_draws(lambda: policy.predict(observations, deterministic=deterministic))
+    seen_masks, policy.seen_masks = policy.seen_masks, None  # The methods are compared without masks.
+    try:
+        predicted, _ = with_same_draws(lambda: policy.predict(observations, deterministic=deterministic))
+    finally:
+        policy.seen_masks = seen_masks
     require("predict", predicted, executed.astype(predicted.dtype))
     if distribution is policy.action_dist:
         require("predict", policy.outputs_of(distribution), outputs)

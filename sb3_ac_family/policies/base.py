@@ -7,14 +7,17 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel, BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
+from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.nets.backend import Networks, Plan
+from sb3_ac_family.nets.grids import CombinedWithGrids, SmallCNN, is_grid, small_images
 from sb3_ac_family.nets.units import Standardized
 from sb3_ac_family.policies.moved import moved_modules
 from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
 
 
@@ -29,8 +32,12 @@ class ReadsObservations(BaseModel):
         super().__init__(self.observation_codec.space, *args, **kwargs)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        if self.features_extractor_class is FlattenExtractor and isinstance(self.observation_space, spaces.Dict):
-            return CombinedExtractor(self.observation_space)
+        kind, options, space = self.features_extractor_class, self.features_extractor_kwargs, self.observation_space
+        if kind is NatureCNN and is_grid(space):
+            return SmallCNN(space, **options)
+        if kind in (FlattenExtractor, CombinedExtractor) and isinstance(space, spaces.Dict):
+            has_grids = small_images(space, options.get("normalized_image", False))
+            return (CombinedWithGrids if has_grids else CombinedExtractor)(space, **options)
         return super().make_features_extractor()
 
     def extract_features(self, obs: Any, features_extractor: Any = None) -> Any:
@@ -39,7 +46,7 @@ class ReadsObservations(BaseModel):
         return super().extract_features(from_zero(obs, self.observation_space), features_extractor)
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
-        return super().obs_to_tensor(self.observation_codec.encode(observation))
+        return super().obs_to_tensor(self.observation_codec.encode(on_host(observation)))
 
     def is_vectorized_observation(self, observation: Any) -> bool:
         return super().is_vectorized_observation(self.observation_codec.encode(observation))
@@ -62,12 +69,14 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
 
     action_codec: ActionCodec
     standardize: bool
+    keeps_tensors = False
+    """Whether it learns from an env's tensors, which NumPy is then not to touch."""
     _networks: Networks | None = None
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         extractor = super().make_features_extractor()
         # Any other extractor may rely on the observations' own units.
-        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor):
+        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor, CombinedWithGrids):
             return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)
         return extractor
 
@@ -84,7 +93,8 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
         With `checked=False` they are those of the last call, which saves a few microseconds.
         """
         if not self._networks or (checked and not self._networks.is_current()):
-            self._networks = Networks(self, self.observation_space, self._plans(), self._computes_as_planned())
+            may_use_numpy = self._computes_as_planned() and not self.keeps_tensors
+            self._networks = Networks(self, self.observation_space, self._plans(), may_use_numpy)
         elif not self._networks.in_numpy and self.training:
             self.train(False)
         return self._networks
@@ -102,7 +112,10 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        if action_masks is not None:
+            MaskLayout(self.action_space)  # It refuses a Box.
         actions, state = super().predict(observation, state, episode_start, deterministic)
         space = self.action_space
         if isinstance(space, spaces.Box):  # SB3 computes in float32, and its rescaling can round past a bound.

@@ -1,8 +1,6 @@
 """The policy that holds a tabular model's tables."""
 
-from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import contains
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.tables.averages import Averages
 
 MAX_TABLE_ENTRIES = 20_000_000
@@ -100,24 +100,11 @@ class TabularPolicy(BasePolicy):
                 f"{next(self.index.each(states[:1]))!r}, but the target policy may. Give it a probability above 0."
             )
 
-    def read_masks(self, states: np.ndarray, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
-        """The action masks in the envs' infos, if any has one. They are remembered for `predict`."""
-        if not any(map(contains, infos, repeat("action_mask"))):
-            return None
-        anything = np.ones(self.n_actions, dtype=bool)
-        masks = self.checked_masks(np.concatenate([info.get("action_mask", anything) for info in infos]), states)
-        self.last_masks.numpy()[states] = masks
-        return masks
-
     def checked_masks(self, masks: Any, states: np.ndarray) -> np.ndarray:
         """Action masks as booleans, with a row for each state."""
-        if np.size(masks) != len(states) * self.n_actions:
-            raise ValueError(f"An action mask needs {self.n_actions} entries for each observation, got {masks!r}.")
-        masks = np.reshape(masks, (len(states), self.n_actions)) != 0
-        allows_some = masks.any(axis=1)
-        if not allows_some.all():
-            observation = next(self.index.each(states[~allows_some]))
-            raise ValueError(f"The action mask allows no action for the observation {observation!r}.")
+        layout = MaskLayout(self.action_space)
+        masks = layout.rows(on_host(masks), len(states))
+        layout.require_options(masks, lambda row: f"for the observation {next(self.index.each(states[[row]]))!r}")
         return masks
 
     def action_probabilities(self, observation: Any, action_masks: Any = None, greedy: bool = False) -> np.ndarray:

@@ -5,12 +5,15 @@ scale of the first, narrow data, and saturate. So they are rescaled only as far 
 """
 
 import math
+from typing import Any
 
+import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, n_rows, precise, root_mean_square, take
-from sb3_ac_family.nets.units import Standardized, ValueHead, ValueUnit
+from sb3_ac_family.maths.arrays import Array, n_rows, observations_of, precise, root_mean_square, take
+from sb3_ac_family.maths.sequences import Sequences
+from sb3_ac_family.nets.units import Standardized, ValueHead, ValueUnit, input_weights
 from sb3_ac_family.policies.actor_critic import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations
 
@@ -35,7 +38,10 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
     first_layers = _first_layers(policy)
     if not first_layers:
         return
-    judged = take(observations, slice(None, None, math.ceil(n_rows(observations) / JUDGED_ROWS)))
+    sequences = Sequences(observations)
+    judged = take(
+        observations, sequences.rows(np.arange(0, sequences.count, math.ceil(n_rows(observations) / JUDGED_ROWS)))
+    )
     actor = policy.networks().actor
     outputs = precise(actor(judged))
     weights = [p.detach() for layers in first_layers.values() for layer in layers for p in layer.parameters()]
@@ -53,7 +59,7 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
             tensor.copy_(old)
         for standardized, layers in first_layers.items():
             # A plain average, since forgetting would let the spread of an input that rarely changes fall toward 0.
-            standardized.observe(observations, layers, least_weight=0.0, share=share)
+            standardized.observe(observations_of(observations), layers, least_weight=0.0, share=share)
         rescaled = [weight.clone() for weight in weights]
         if not weights or (kl := set_weights_and_measure(1.0)) <= drift_kl:
             return
@@ -65,21 +71,24 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
             return
 
 
-def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Linear]]:
+def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Module]]:
     """The statistics that may move, each with the layers that read it in networks whose last layer is no longer 0.
 
     A network that is frozen, or was trained elsewhere before there were statistics, keeps the inputs that it has.
     """
-    found: dict[Standardized, set[nn.Linear]] = {}
-    for extractor, hidden, last in policy.branches():
-        modules = [*extractor.modules(), *hidden.modules(), last]
+    found: dict[Standardized, set[nn.Module]] = {}
+    for name, (extractor, hidden, last) in policy.branches().items():
+        modules: list[Any] = [*extractor.modules(), *hidden.modules(), last]
         standardized = next((module for module in modules if isinstance(module, Standardized)), None)
         if standardized and standardized.scalers:
             inside, layers = set(standardized.modules()), found.setdefault(standardized, set())
             if next(last.parameters()).any():
-                layers.add(next(module for module in modules if isinstance(module, nn.Linear) and module not in inside))
+                modules.insert(len(list(extractor.modules())), policy.first_layer(name))
+                layers.add(
+                    next(part for part in modules if isinstance(part, nn.Linear | nn.LSTM) and part not in inside)
+                )
     return {
         standardized: layers
         for standardized, layers in found.items()
-        if all(layer.weight.requires_grad and standardized.scalers[0].n_batches for layer in layers)
+        if all(input_weights(layer)[0].requires_grad and standardized.scalers[0].n_batches for layer in layers)
     }

@@ -6,6 +6,7 @@ A choice is flat. Discrete choices count from zero, and those for a Box are on a
 import math
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, normal_cdf, normal_quantile
@@ -63,9 +64,13 @@ class ActionCodec:
             return like(self.centre, choices) + like(self.radius, choices) * choices
         return choices + like(self.start[0], choices)
 
-    def decode(self, choices: np.ndarray) -> np.ndarray:
+    def decode(self, choices: Array) -> Array:
         """What the env executes, as a new array."""
         actions = self.unclipped(choices) if self._moves or self.has_bins else choices
+        if not isinstance(actions, np.ndarray):
+            actions = actions.to(th.from_numpy(np.zeros(0, self.space.dtype)).dtype, copy=True)
+            bounds = (like(self.low, actions).to(actions), like(self.high, actions).to(actions)) if self.is_box else ()
+            return (actions.clamp(*bounds) if bounds else actions).reshape(self._batch_shape)
         if self.is_box:  # Clipped in the env's units, where rounding cannot carry an action past a bound.
             actions = np.minimum(np.maximum(actions, self.low), self.high)
         return actions.reshape(self._batch_shape).astype(self.space.dtype)

@@ -73,6 +73,14 @@ class ObservationCodec:
             return maybe_transpose(np.asarray(observation), self.space)
         return self._encode_countable(observation)
 
+    def encode_tensors(self, batch: Any) -> Observations:
+        """The same for a batch of tensors, which stay on their device. Their values are not looked at."""
+        if self._parts:
+            return {str(key): codec.encode_tensors(batch[key]) for key, codec in self._parts.items()}
+        if self.space is self.env_space:
+            return batch
+        return batch.permute(0, 3, 1, 2) if isinstance(self.env_space, spaces.Box) else batch.flatten(1)
+
     def _encode_countable(self, observation: Any) -> np.ndarray:
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             raise self._misfit(observation)

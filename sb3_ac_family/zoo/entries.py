@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_ac_family.nets.grids import is_grid
 
 PACKAGE = Path(__file__).parent.parent
 
@@ -15,9 +18,17 @@ def hyperparams_path(key: str) -> Path:
     return folder / f"{key}.yml"
 
 
-def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space) -> dict[str, Any]:
-    """A `default` entry, which was written for vectors, with the policy and normalisation that this space allows."""
+def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space, is_ours: bool = True) -> dict[str, Any]:
+    """A `default` entry, which was written for vectors, with the policy and normalisation that this space allows.
+
+    Only this package's `CnnPolicy` takes small grids.
+    """
     entry = dict(entry)
+    if is_ours and entry.get("policy") == "MlpPolicy":
+        if _is_minigrids(observation_space) and "env_wrapper" not in entry:
+            return entry | {"env_wrapper": "minigrid.wrappers.ImgObsWrapper", "policy": "CnnPolicy"}
+        if is_grid(observation_space) and observation_space.dtype in (bool, np.uint8):
+            entry["policy"] = "CnnPolicy"
     is_dict = isinstance(observation_space, spaces.Dict)
     if entry.get("policy") == "MlpPolicy" and (is_dict or is_image_space(observation_space)):
         entry["policy"] = "MultiInputPolicy" if is_dict else "CnnPolicy"
@@ -30,6 +41,11 @@ def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space) 
         else:
             entry["normalize"] = {"norm_obs": False}
     return entry
+
+
+def _is_minigrids(space: spaces.Space) -> bool:
+    """Its mission is text, which no network here reads."""
+    return isinstance(space, spaces.Dict) and type(space.get("mission")).__module__.startswith("minigrid.")
 
 
 def _is_vector(space: spaces.Space) -> bool:

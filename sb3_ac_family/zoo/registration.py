@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import yaml
 
+from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import fit_to_observations, hyperparams_path
@@ -32,11 +33,13 @@ def register() -> None:
 def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.PathLike[str]) -> None:
     """Add one algorithm to rl-zoo3 under `key`, with the YAML file to read when the user gives no `-conf`."""
     try:
+        import rl_zoo3
         from rl_zoo3.exp_manager import ExperimentManager
         from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
         from rl_zoo3.utils import ALGOS
 
         wrapped = {name: wrap(getattr(ExperimentManager, name)) for name, wrap in WRAPPERS.items()}
+        create_test_env = _masking(rl_zoo3.utils.create_test_env)
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
             f"rl-zoo3's internals are not where version 2.9 keeps them ({error}). "
@@ -48,6 +51,7 @@ def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.
     if not _files:
         for name, method in wrapped.items():
             setattr(ExperimentManager, name, method)
+        rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
     _files[key] = Path(hyperparams)
 
 
@@ -65,7 +69,7 @@ def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
         entries = yaml.load(Path(manager.config).read_bytes(), NumberLoader) if is_yaml else {}
         name = env_id if env_id in entries else "atari" if manager.is_atari(env_id) else "default"
         if is_shipped and name == "atari" and name not in entries:
-            raise ValueError(f"{manager.algo} has no entry for Atari games: give your own with -conf")
+            raise ValueError(f"{manager.algo} cannot play Atari games, which need a CNN and discrete actions")
         if manager.storage and manager.study_name and manager.trial_id is not None:  # The zoo skips trial 0.
             tried = manager.load_trial(manager.storage, manager.study_name, manager.trial_id)
             manager.custom_hyperparams = tried | (manager.custom_hyperparams or {})
@@ -115,6 +119,16 @@ def _tuning(objective: Callable[[Any, Any], float]) -> Callable[[Any, Any], floa
         return run_trial(objective, manager, manager.sb3_ac_entry, trial)
 
     return tuning_objective
+
+
+def _masking(create: Callable[..., Any]) -> Callable[..., Any]:
+    """`enjoy` and `record_video` give `predict` nothing but the observations of this env."""
+
+    @functools.wraps(create)
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        return with_masks(create(*args, **kwargs))
+
+    return create_test_env
 
 
 # Each leaves the zoo's own algorithms to the method that it wraps.

@@ -34,7 +34,7 @@ def test_tensors_and_chunks_give_the_same_products(kind, monkeypatch):
     np.testing.assert_allclose(products("torch"), expected, rtol=1e-3, atol=1e-4)
     for backend in (in_numpy, in_torch):
         monkeypatch.setattr(backend, "CHUNK_ROWS", 3)
-    monkeypatch.setattr(in_torch, "KEPT_CHUNKS", 2)
+    monkeypatch.setattr(in_torch, "KEPT_NUMBERS", 18)
     for path in ("NumPy", "torch"):
         np.testing.assert_allclose(products(path), expected, rtol=1e-3, atol=1e-4)
 

@@ -87,7 +87,7 @@ def test_a_network_may_begin_with_any_layer(first):
 def test_chunks_give_what_one_pass_does(path, monkeypatch):
     for backend in (in_numpy, in_torch):
         monkeypatch.setattr(backend, "CHUNK_ROWS", 3)
-    monkeypatch.setattr(in_torch, "KEPT_CHUNKS", 2)  # The other two are computed again for each product.
+    monkeypatch.setattr(in_torch, "KEPT_NUMBERS", 9 * 2)  # The other two are computed again for each product.
     module = Heads(HIDDEN["LayerNorm with parameters"], 2)
     linearization = assert_products_are_exact(module, module.network(path), n_rows=10)
     assert [len(chunk.outputs) for _, chunk in linearization.chunks()] == [3, 3, 3, 1]

@@ -29,7 +29,7 @@ def task_for(key):
     return "Pendulum-v1" if spaces.Box in ALGOS[key].action_spaces else "FrozenLake-v1"
 
 
-@pytest.mark.parametrize(("key", "name"), [entry for entry in ENTRIES if entry[1] != "default"])
+@pytest.mark.parametrize(("key", "name"), [entry for entry in ENTRIES if entry[1] not in ("default", "atari")])
 def test_every_entry_builds(key, name, tmp_path):
     try:
         model = build(tmp_path, key, name)

@@ -1,0 +1,128 @@
+"""From an actor's outputs to the env's actions, with masks and with memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ac_family.maths.arrays import Array, namespace, on_host, sigmoid, to_numpy
+from sb3_ac_family.maths.distributions import Categorical, Distribution
+from sb3_ac_family.policies.base import NetworkPolicy
+from sb3_ac_family.policies.distributions import log_bin_mass
+from sb3_ac_family.policies.masks import SeenMasks
+from sb3_ac_family.spaces.masks import MaskLayout
+from sb3_ac_family.spaces.observations import Observations
+
+
+class ActingPolicy(NetworkPolicy):
+    """A policy whose network `actor` outputs the parameters of a distribution of choices."""
+
+    memory_size = 0
+    """The numbers in each env's hidden state."""
+    seen_masks: SeenMasks | None = None
+    """None unless the policy has learned with masks."""
+
+    @property
+    def distribution(self) -> Distribution:
+        """The family of distributions whose parameters the network `actor` outputs."""
+        return self.action_codec.distribution
+
+    # Choices, and what SB3 calls actions
+
+    def decode(self, choices: Array) -> Array:
+        """What the env executes."""
+        return self.action_codec.decode(namespace(choices).tanh(choices) if self._squash_output else choices)
+
+    def unclipped(self, choices: np.ndarray) -> np.ndarray:
+        """The actions that `forward` gives and `evaluate_actions` takes, flat."""
+        return np.tanh(choices) if self.squash_output else self.action_codec.unclipped(choices)
+
+    def log_probs(self, outputs: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        """What `evaluate_actions` gives for those, from the actor's outputs."""
+        codec, actions = self.action_codec, self.unclipped(choices)
+        if codec.has_bins:
+            mean, log_std = th.as_tensor(outputs).chunk(2, dim=1)
+            return log_bin_mass(codec, mean, log_std.exp(), th.as_tensor(actions)).numpy()
+        log_probs = self.distribution.log_prob(outputs, choices)
+        if self.squash_output:
+            return log_probs - np.log(1 - actions**2 + 1e-6).sum(1)
+        return log_probs - np.log(codec.radius).sum() if codec.is_box else log_probs
+
+    # Acting outside `learn`
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[np.ndarray, Any]:
+        """As SB3's, among the actions that `action_masks` allows."""
+        if action_masks is None and not (self.seen_masks or self.memory_size):
+            return super().predict(observation, state, episode_start, deterministic)
+        outputs, state, is_batch = self._allowed_outputs(observation, state, episode_start, action_masks)
+        # As in SB3, the draws follow torch's generator.
+        rng = None if deterministic else np.random.default_rng(int(th.randint(2**62, ())))
+        noise = 0.0 if rng is None else self.distribution.noise(rng, (len(outputs),))
+        actions = self.decode(self.distribution.sample(outputs, noise))
+        return actions if is_batch else actions.squeeze(axis=0), state
+
+    def action_probabilities(
+        self, observation: Any, action_masks: Any = None, state: Any = None, episode_start: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The chance of each option, laid out like a mask, for one observation or a batch."""
+        if self.action_codec.is_box:
+            raise ValueError(f"action_probabilities needs discrete actions, not {self.action_space}")
+        outputs, _, is_batch = self._allowed_outputs(observation, state, episode_start, action_masks)
+        if isinstance(self.distribution, Categorical):
+            rows = self.distribution.probabilities(outputs.astype(np.float64))
+        else:
+            rows = sigmoid(outputs.astype(np.float64).repeat(2, axis=1) * np.tile([-1, 1], outputs.shape[1]))
+        return rows if is_batch else rows[0]
+
+    def _allowed_outputs(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> tuple[Array, Any, bool]:
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")
+        tensors, is_batch = self.obs_to_tensor(observation)
+        outputs, state = self._outputs_for(tensors, state, episode_start)
+        if masks is not None:
+            layout = MaskLayout(self.action_space)
+            masks = layout.rows(on_host(masks), len(outputs))
+            layout.require_options(masks, lambda row: f"for observation {row} of those given")
+        elif self.seen_masks:
+            masks = self.seen_masks.recall(on_host(tensors), len(outputs))
+        return outputs if masks is None else self.distribution.restricted(outputs, ~masks), state, is_batch
+
+    def _outputs_for(self, tensors: Any, state: Any, episode_start: Any) -> tuple[np.ndarray, Any]:
+        actor = self.networks().actor
+        return to_numpy(actor(actor.own(tensors))), state
+
+    # What it has seen of masks goes wherever its weights go.
+
+    def note_masks(self, observations: Observations, masks: Array | None) -> None:
+        """None in place of the masks says that they do not follow from the observations."""
+        if self.seen_masks is None:
+            self.seen_masks = SeenMasks(self.observation_space, self.action_space)
+        if masks is None:
+            self.seen_masks.table = self.seen_masks.table[:0]
+        elif len(self.seen_masks.table):
+            self.seen_masks.add(*on_host((observations, masks)))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        entries = super().state_dict(*args, **kwargs)
+        if self.seen_masks:
+            entries[kwargs.get("prefix", "") + "seen_masks"] = self.seen_masks.as_tensor()
+        return entries
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        entries = dict(state_dict)
+        table = entries.pop("seen_masks", None)
+        result = super().load_state_dict(entries, *args, **kwargs)
+        if table is not None:
+            self.seen_masks = SeenMasks(self.observation_space, self.action_space)
+            self.seen_masks.table = to_numpy(table) != 0
+        elif "action_net.weight" in entries:
+            self.seen_masks = None
+        return result
