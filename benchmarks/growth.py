@@ -40,9 +40,20 @@ def vectors(n_steps: int = 2048, n_envs: int = 1, width: int = 64, budget: int =
     return f"{1e6 * seconds / budget:.0f} | {peak_megabytes() - before:.0f}"
 
 
-def images() -> str:
-    seconds = cpu_seconds(lambda: NPG("CnnPolicy", Frames(), seed=0, device="cpu").learn(2048))
-    return f"{1e6 * seconds / 2048:,.0f} | {peak_megabytes():,.0f} in all"
+def batched(n_envs: int) -> str:
+    NPG("MlpPolicy", "CartPole-v1", n_steps=16).learn(16)
+    before, model = peak_megabytes(), NPG("MlpPolicy", gym.make_vec("CartPole-v1", n_envs), seed=0, device="cpu")
+    seconds = cpu_seconds(lambda: model.learn(4 * 32 * n_envs))
+    return f"{1e6 * seconds / model.num_timesteps:.1f} | {peak_megabytes() - before:.0f}"
+
+
+def images(frames: int) -> str:
+    """The stored frames are taken off the peak."""
+    NPG("CnnPolicy", Frames(), n_steps=2, device="cpu").learn(2)
+    before, env = peak_megabytes(), gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([Frames] * 16))
+    model = NPG("CnnPolicy", env, n_steps=frames // 16, n_critic_updates=1, cg_max_steps=3, seed=0, device="cpu")
+    seconds = cpu_seconds(lambda: model.learn(frames))
+    return f"{1e6 * seconds / frames:,.0f} | {peak_megabytes() - before - model.trajectory.all_observations.nbytes / 2**20:,.0f}"
 
 
 ROWS = {
@@ -51,7 +62,10 @@ ROWS = {
     "10× the envs, and so the rollout": (vectors, {"n_envs": 10}),
     "10× the parameters": (vectors, {"width": 210}),
     "10× the budget": (vectors, {"budget": 409_600}),
-    "`CnnPolicy` on 84×84×4 frames, one update of 2,048 steps": (images, {}),
+    "1,024 batched CartPoles": (batched, {"n_envs": 1024}),
+    "10,240 of them": (batched, {"n_envs": 10_240}),
+    "`CnnPolicy`, one update of 2,048 frames of 84×84×4": (images, {"frames": 2048}),
+    "the same of 16,384": (images, {"frames": 16_384}),
 }
 
 if __name__ == "__main__":

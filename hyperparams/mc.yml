@@ -10,6 +10,7 @@ default: &default
 FrozenLake-v1:
   <<: *default
   n_timesteps: 1500000
+  step_exponent: 0.7
 
 Taxi-v4:
   <<: *default
@@ -17,6 +18,7 @@ Taxi-v4:
   gamma: 0.9
   exploration_final_eps: 0.1
   exploration_fraction: 0.5
+  step_exponent: 0.7
 
 # With a small epsilon from the start, the averages are not weighed down by returns of random play.
 Blackjack-v1:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ac_family.checks import Count
+from sb3_ac_family.checks import Count, PositiveFraction
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.tabular import Chooser
@@ -17,6 +17,7 @@ class MCControl(TabularControl, OnPolicy):  # type: ignore[misc]
     default_log_interval = 200
 
     n_steps: Count = shared_among_envs(4096, least=8, most=128)
+    step_exponent: PositiveFraction = 0.55
 
     _noise: np.ndarray = state(np.zeros(0))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ac_family.checks import Count, Flag, Fraction
+from sb3_ac_family.checks import Count, Flag, Fraction, PositiveFraction
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.tabular import Chooser
@@ -29,6 +29,7 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
     )
     max_episode_steps: Count = setting(default=200, doc="Cut any other episode here, and start another.")
     n_steps: Count = shared_among_envs(2048, least=8, most=64)
+    step_exponent: PositiveFraction = 0.55
     exploration_initial_eps: Fraction = unused(0.0)
     exploration_final_eps: Fraction = unused(0.0)
     exploration_fraction: Fraction = unused(0.0)

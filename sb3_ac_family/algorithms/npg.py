@@ -1,7 +1,7 @@
 """Natural policy gradient (Kakade, 2001)."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
@@ -15,13 +15,15 @@ from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
-from sb3_ac_family.nets.network import Network
+from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.spaces.observations import Observations
 
 KL_LIMIT = 3.0
 """No step is kept whose measured KL divergence is more than this many times `target_kl`."""
 FALLING_KL = LinearSchedule(0.03, 0.002, 1.0)
 """It ends above 0, so a run that is continued in small pieces, each of them near its end, still learns."""
+JUDGED_ROWS = 4096
+"""In a rollout of twice as many states or more, about so many measure a step's KL divergence."""
 BRAKED_STD = 0.4
 """Below this σ, `std_damping` slows its fall."""
 
@@ -72,11 +74,11 @@ class NPG(PolicyGradientAlgorithm):
         π = actor.linearize(S)
         g = self.policy_gradient(π, A, Ψ)
 
-        F = sampled_F = Fisher(π, distribution)
-        if self.sub_sampling_factor > 1:
-            sequences = Sequences(S)
-            rows = sequences.rows(self.rng.permutation(sequences.count)[:: self.sub_sampling_factor])
-            sampled_F = Fisher(actor.linearize(take(S, rows)), distribution)
+        # A step is measured on other states than those it was solved for, which would flatter it.
+        judged, π_judged = self._sample(actor, S, π, len(A) // JUDGED_ROWS)
+        π_sampled = self._sample(actor, S, π, self.sub_sampling_factor)[1]
+        sampled_F = Fisher(π_sampled, distribution)
+        F = sampled_F if π_judged is π_sampled else Fisher(π_judged, distribution)
         damping, precondition = self._damping(actor, g), None
         if self.kfac:
             precondition = kronecker_preconditioner(actor, π, distribution.score(π.outputs, A), damping)
@@ -92,11 +94,19 @@ class NPG(PolicyGradientAlgorithm):
         else:
             α = math.sqrt(self.value_of(self.target_kl) / unit_kl) if unit_kl > 0 else 0.0
         residual = norm(g - Fx - damping * x) / norm(precise(g)) if unit_kl > 0 else 0.0
-        α, kl = self._step(actor, S, π.outputs, α, x)
+        α, kl = self._step(actor, judged, π_judged.outputs, α, x)
         return {
             "step_size": α, "step_skipped": int(α == 0), "predicted_kl": α**2 * unit_kl, "measured_kl": kl,
             "cg_residual": residual,
         }  # fmt: skip
+
+    def _sample(self, actor: Network, S: Observations, π: Linearization, factor: int) -> tuple[Any, Linearization]:
+        """One state in `factor`, or one sequence, and the actor on them."""
+        if factor <= 1:
+            return S, π
+        sequences = Sequences(S)
+        S = take(S, sequences.rows(self.rng.permutation(sequences.count)[::factor]))
+        return S, actor.linearize(S)
 
     def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
         """x with (F + damping) x = g, from that matrix's `product` with a vector. A subclass may differ."""

@@ -49,11 +49,13 @@ def on_host(batch: Any) -> Any:
 
 
 def on_device(batch: Any, device: th.device) -> Any:
-    """A batch as tensors. Apple's GPUs have no float64."""
+    """A batch as tensors. Apple's GPUs have no float64, and a convolution rounds differently for another layout."""
 
     def convert(array: Array) -> th.Tensor:
         tensor = th.as_tensor(array)
-        return tensor.to(device, th.float32 if tensor.dtype == th.float64 and device.type == "mps" else None)
+        return tensor.to(
+            device, th.float32 if tensor.dtype == th.float64 and device.type == "mps" else None
+        ).contiguous()
 
     return map_arrays(convert, batch)
 

@@ -18,7 +18,7 @@ from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import ValueHead
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.agreement import INNER_METHODS
-from sb3_ac_family.policies.base import add_layer_norm
+from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm
 from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, require_known
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
@@ -124,13 +124,23 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
 
     def _plans(self) -> dict[str, Plan]:
         def outputs(latent: th.Tensor) -> th.Tensor:
-            return self.outputs_of(self._get_action_dist_from_latent(self.mlp_extractor.forward_actor(latent)))
+            means = self.action_net(self.mlp_extractor.forward_actor(latent))
+            return th.cat([means, self.log_std.expand_as(means)], dim=1) if self.action_codec.is_box else means
+
+        def directly(observations: Any) -> th.Tensor:
+            """torch's distributions check their arguments, which takes time, and on a GPU waits for it."""
+            return outputs(ReadsObservations.extract_features(self, observations, self.pi_features_extractor))
 
         def values(latent: th.Tensor) -> th.Tensor:
             return self.value_net(self.mlp_extractor.forward_critic(latent))
 
         branches, log_std = self.branches(), [self.log_std] if self.action_codec.is_box else []
-        actor = self._plan("actor", self._actor_outputs, outputs, [*branches["actor"][1:], *log_std])
+        actor = self._plan(
+            "actor",
+            directly if self._computes_as_planned() else self._actor_outputs,
+            outputs,
+            [*branches["actor"][1:], *log_std],
+        )
         actor.restrict = self.distribution.restricted
         return {"actor": actor, "critic": self._plan("critic", self._values, values, [*branches["critic"][1:]])}
 

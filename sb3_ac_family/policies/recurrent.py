@@ -1,5 +1,6 @@
 """sb3-contrib's recurrent policies, with networks that run through time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,8 @@ from sb3_ac_family.nets.lstm import Memory
 from sb3_ac_family.policies.actor_critic import MlpPolicy, extended
 from sb3_ac_family.policies.agreement import INNER_METHODS, OUTER_METHODS
 from sb3_ac_family.policies.base import ReadsObservations
+
+LONGEST_SCALE = 32
 
 
 class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
@@ -36,6 +39,8 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
             self.lstm_action_critic = nn.LSTM(lstm.input_size, lstm.hidden_size, lstm.num_layers, **self.lstm_kwargs)
             self._lstms["action_critic"] = "lstm_action_critic"
             self.optimizer.param_groups[0]["params"] += self.lstm_action_critic.parameters()
+        for name in self._lstms.values() if self.ortho_init and lstm.bias else ():
+            _lengthen_memory(getattr(self, name))
         self._state_size = 2 * lstm.num_layers * lstm.hidden_size
         self.memory_size = len(self._lstms) * self._state_size
 
@@ -120,6 +125,18 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
         own = {name: getattr(self, name) for name in ("shared_lstm", "enable_critic_lstm", "lstm_kwargs")}
         own |= {"lstm_hidden_size": self.lstm_output_dim, "n_lstm_layers": self.lstm_actor.num_layers}
         return super()._get_constructor_parameters() | own
+
+
+def _lengthen_memory(lstm: nn.LSTM) -> None:
+    """Start the units with forget gates whose time scales range from 2 to about `LONGEST_SCALE` steps.
+
+    With torch's first weights a unit forgets half at each step, so nothing shows that an earlier input mattered.
+    """
+    width = lstm.hidden_size
+    for reading, _, bias, second_bias in ([weights.detach() for weights in layer] for layer in lstm.all_weights):
+        nn.init.normal_(reading, std=reading.shape[1] ** -0.5)
+        second_bias.zero_()
+        bias.zero_()[width : 2 * width] = th.linspace(0, math.log(LONGEST_SCALE), width)
 
 
 class CnnLstmPolicy(MlpLstmPolicy, contrib.RecurrentActorCriticCnnPolicy):

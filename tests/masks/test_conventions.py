@@ -1,0 +1,195 @@
+"""No class takes a forbidden action, whichever way the env says it and wherever the model acts."""
+
+import warnings
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
+from stable_baselines3.common.callbacks import EvalCallback, EveryNTimesteps
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+
+from sb3_ac_family import A3C, NPG, REINFORCE, MCExploringStarts, MCPrediction, PathwisePG, exact_return, with_masks
+from sb3_ac_family.envs import FiniteMDPVecEnv, TorchCartPole
+from tests.batched.simulators import Tensors, each_mode, simulator
+from tests.contract.case import for_cases, from_rollouts
+from tests.masks.tasks import Masked, by_info, by_method
+from tests.mdp.random_mdps import random_mdp
+from tests.networks import ACTION_KINDS, VECTOR, randomize
+from tests.probes import Probe, Recorder
+
+THREE = spaces.Discrete(3, start=-1)
+discrete = for_cases(lambda case: case.takes(THREE))
+both_conventions = pytest.mark.parametrize("mask", [by_info, by_method])
+
+
+def masked(case, mask, actions=THREE, **options):
+    return case.adapt(mask(Probe(action_space=actions, **options)))
+
+
+@discrete
+@both_conventions
+def test_training_and_every_kind_of_evaluation(case, mask):
+    def env():
+        return make_vec_env(lambda: masked(case, mask), 2)
+
+    evaluations = [EveryNTimesteps(32, EvalCallback(env(), eval_freq=1, verbose=0))]
+    evaluations += [MaskableEvalCallback(env(), eval_freq=16, verbose=0)] * (mask is by_method)
+    model = case.model(env())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This model was trained with action masks")
+        model.learn(200, evaluations)
+        evaluate_policy(model, with_masks(masked(case, mask)), deterministic=False)
+        evaluate_with_masks(model, masked(case, by_method), warn=False)
+    assert evaluations[0].callback.last_mean_reward > -np.inf
+    assert "step_wait" not in vars(evaluations[0].callback.eval_env)
+
+
+@discrete
+def test_masks_can_be_turned_off(case):
+    with pytest.raises(AssertionError, match="a forbidden action"):
+        case.model(masked(case, by_info), use_action_mask=False).learn(200)
+
+
+@from_rollouts
+@both_conventions
+@pytest.mark.parametrize("kind", ["MultiDiscrete", "MultiBinary"])
+def test_several_choices(case, mask, kind):
+    model = case.model(masked(case, mask, ACTION_KINDS[kind]), ent_coef=0.1).learn(100)
+    allowed = [0, 1, 1, 0, 1] if kind == "MultiDiscrete" else [0, 1, 1, 1, 1, 0]
+    chances = model.action_probabilities(0, allowed)
+    np.testing.assert_array_equal(chances > 0, allowed)
+    assert chances.sum() == pytest.approx(model.action_space.shape[0])
+    evaluate_policy(model, with_masks(masked(case, mask, ACTION_KINDS[kind])), deterministic=False)
+
+
+@each_mode
+@both_conventions
+@for_cases(lambda case: case.takes(THREE) and case.algorithm not in (A3C, MCExploringStarts))
+def test_vector_envs(case, mask, mode):
+    makers = [lambda: masked(case, mask)] * 3
+    for env in (simulator(makers, mode), Tensors(simulator(makers, mode)), SyncVectorEnv(makers, autoreset_mode=mode)):
+        assert case.model(env).learn(90).num_timesteps >= 90
+
+
+def test_a_vector_env_with_its_own_method():
+    class OnlyLeft(TorchCartPole):
+        def action_masks(self):
+            return self.state[:, :2] * 0 + self.state.new_tensor([1, 0])
+
+    model = NPG("MlpPolicy", OnlyLeft(4), n_steps=16).learn(1)
+    assert not model.trajectory.choices.any()
+    assert evaluate_with_masks(model, model.get_env(), 4, deterministic=False)[0] < 12
+
+
+@both_conventions
+def test_other_processes_and_wrappers(mask):
+    env = make_vec_env(
+        lambda: mask(Probe(VECTOR, THREE)), 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}
+    )
+    evaluation = EvalCallback(VecNormalize(make_vec_env(lambda: mask(Probe(VECTOR, THREE)))), eval_freq=20, verbose=0)
+    NPG("MlpPolicy", VecNormalize(env), n_steps=32).learn(64, evaluation)
+    A3C("MlpPolicy", env, n_steps=16).learn(200)
+    assert min(env.get_attr("n_steps")) > 32
+    env.close()
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a3cs_workers_tell_the_parent_of_masks(watched):
+    model = A3C("MlpPolicy", make_vec_env("Taxi-v4", 2), n_steps=16).learn(300, Recorder() if watched else None)
+    table, env = model.policy.seen_masks.table, gym.make("Taxi-v4").unwrapped
+    met = np.flatnonzero(table.any(axis=1))
+    assert len(met) > 5
+    np.testing.assert_array_equal(table[met], [env.action_mask(state) for state in met])
+
+
+@discrete
+def test_a_mask_that_allows_nothing_names_the_env_and_the_step(case):
+    class Stuck(Masked):
+        def draw(self, is_over=False):
+            return super().draw(self.n_steps == 2)
+
+    env = make_vec_env(lambda makers=iter([Masked, Stuck]): case.adapt(next(makers)(Probe(action_space=THREE))), 2)
+    with pytest.raises(ValueError, match="allows no action in env 1 at step 3"):
+        case.model(env, **({"processes": False} if case.algorithm is A3C else {})).learn(64)
+
+
+def test_the_same_from_tensors():
+    class Stuck(TorchCartPole):
+        def action_masks(self):
+            return (self.ages + self.ages.new_tensor([9, 0]) != 2)[:, None].repeat(1, 2)
+
+    with pytest.raises(ValueError, match="allows no action in env 1 at step 3"):
+        NPG("MlpPolicy", Stuck(2), n_steps=5).learn(1)
+
+
+@discrete
+def test_predict_and_probabilities(case):
+    model = case.model(case.env(action_space=THREE)).learn(64)
+    masks = [[1, 0, 0], [0, 0, 1]]
+    assert model.predict(np.array([0, 1]), action_masks=masks)[0].tolist() == [-1, 1]
+    assert model.predict(0, deterministic=True, action_masks=masks[1])[0] == 1
+    np.testing.assert_allclose(model.action_probabilities(np.array([0, 1]), masks), masks)
+    assert model.action_probabilities(0).sum() == pytest.approx(1)
+    with pytest.raises(ValueError, match="needs 3 entries"):
+        model.predict(0, action_masks=[1, 1])
+    with pytest.raises(ValueError, match="allows no action"):
+        model.predict(0, action_masks=[0, 0, 0])
+
+
+def test_box_actions_have_neither():
+    for model in (NPG("MlpPolicy", "Pendulum-v1"), PathwisePG("MlpPolicy", "Pendulum-v1", buffer_size=9)):
+        with pytest.raises(ValueError, match="discrete actions"):
+            model.action_probabilities(np.zeros(3))
+        with pytest.raises(ValueError, match="Action masks need"):
+            model.predict(np.zeros(3), action_masks=[1])
+
+
+@pytest.mark.parametrize("observations", [VECTOR, spaces.Discrete(3)], ids=["real", "masks that vary"])
+def test_acting_without_the_masks_is_never_silent(observations, tmp_path):
+    model = NPG("MlpPolicy", Masked(Probe(observations, THREE)), n_steps=32).learn(1)
+    model.save(tmp_path / "model")
+    model.policy.save(tmp_path / "policy")
+    for one in (model, NPG.load(tmp_path / "model"), type(model.policy).load(tmp_path / "policy")):
+        with pytest.warns(UserWarning, match="trained with action masks"):
+            one.predict(observations.sample())
+
+
+@pytest.mark.filterwarnings("error")
+def test_masks_that_follow_from_the_observation_are_remembered(tmp_path):
+    masks = np.array([[1, 0, 1], [0, 1, 1], [1, 1, 0], [0, 0, 0]], bool)
+    mdp = replace(random_mdp(0, n_actions=3, time_limit=9), action_masks=masks)
+    model = NPG("MlpPolicy", FiniteMDPVecEnv(mdp, 8), n_steps=16).learn(1)
+    randomize(model.policy)
+    model.save(tmp_path / "model")
+    chances = NPG.load(tmp_path / "model").action_probabilities(np.arange(3))
+    np.testing.assert_array_equal(chances > 0, masks[:3])
+    exact = mdp.evaluate([*chances, [1, 0, 0]], horizon=9).expected_return
+    assert exact_return(model, mdp, deterministic=False) == pytest.approx(exact)
+
+
+def test_prediction_is_of_the_policy_among_the_allowed_actions():
+    masks = np.array([[1, 0, 1], [0, 1, 1], [1, 0, 0], [1, 1, 1]], bool)
+    mdp = replace(random_mdp(0, n_actions=3), action_masks=masks)
+    model = MCPrediction("TabularPolicy", FiniteMDPVecEnv(mdp, 64), seed=0).learn(50_000)
+    errors = model.state_values - mdp.evaluate(masks / masks.sum(axis=1, keepdims=True)).v
+    assert (np.abs(errors[:3]) < 3.5 * model.state_standard_errors[:3]).all()
+
+
+def test_an_env_that_begins_to_mask_in_mid_episode():
+    class Late(Masked):
+        def draw(self, is_over=False):
+            info = super().draw(is_over)
+            self.groups = self.groups if self.n_steps > 5 else [np.ones(3, bool)]
+            return info if self.n_steps > 5 else {}
+
+    model, seen = REINFORCE("MlpPolicy", Late(Probe(action_space=THREE, length=10)), n_steps=4), []
+    model.update = lambda episodes: seen.append(episodes.observations["forbidden"].sum(axis=1).tolist()) or {}
+    model.learn(12)
+    assert seen == [[0] * 6 + [1] * 4]
