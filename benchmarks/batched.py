@@ -73,7 +73,7 @@ def profile() -> None:
         learn()
     seconds, square = cpu_seconds(learn), np.ones((1024, 1024), np.float32)
     peak = 2 * 1024**3 / min(cpu_seconds(lambda: square @ square) for _ in range(10))
-    profiler = cProfile.Profile(time.process_time)
+    profiler = cProfile.Profile()
     profiler.runcall(learn)
     rows = pstats.Stats(profiler).stats.items()  # type: ignore[attr-defined]
     inside = sum(row[2] for key, row in rows if Path(key[0]).name in ("layers.py", "in_numpy.py") or "'dot'" in key[2])

@@ -10,7 +10,7 @@ from sb3_ac_family.nets.features import Features
 from sb3_ac_family.nets.layers import Layer
 from sb3_ac_family.nets.network import Linearization, Network
 
-CHUNK_ROWS = 256
+CHUNK_ROWS = 512
 Trace = list[tuple[Layer, np.ndarray, np.ndarray]]
 """Each layer of a head, with its input and its output."""
 
