@@ -63,7 +63,9 @@ def profile() -> None:
         model.learn(10 * 32 * 1024, reset_num_timesteps=False)
 
     def counting(name: str) -> Any:
-        def method(layer: Linear, x: np.ndarray, *others: Any, plain: Any = getattr(Linear, name)) -> Any:
+        plain = getattr(Linear, name)
+
+        def method(layer: Linear, x: np.ndarray, *others: Any) -> Any:
             operations.append(2 * len(x) * layer.weight.size * (1 + (name == "tangent" and others[1] is not None)))
             return plain(layer, x, *others)
 
@@ -78,9 +80,8 @@ def profile() -> None:
     rows = pstats.Stats(profiler).stats.items()  # type: ignore[attr-defined]
     inside = sum(row[2] for key, row in rows if Path(key[0]).name in ("layers.py", "in_numpy.py") or "'dot'" in key[2])
     print(f"matrix products and activations: {inside / sum(row[2] for _, row in rows):.0%} of the time")
-    print(
-        f"{sum(operations) / seconds / 1e9:.1f} GFLOP/s, {sum(operations) / seconds / peak:.0%} of the core's {peak / 1e9:.0f}"
-    )
+    rate = sum(operations) / seconds
+    print(f"{rate / 1e9:.1f} GFLOP/s, {rate / peak:.0%} of the core's {peak / 1e9:.0f}")
 
 
 def envpool() -> None:

@@ -1,18 +1,22 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [--seeds 1001 1002 1003]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [--seeds 1011 1012 1013]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
 
 import argparse
 import json
+import math
+import time
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
-from stable_baselines3 import A2C, PPO
+from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -36,6 +40,7 @@ TARGETS = [
     ("A3C", "Pendulum-v1", 300_000), ("A3C", "Acrobot-v1", 100_000),
     ("TDLambdaActorCritic", "Pendulum-v1", 100_000), ("TDLambdaActorCritic", "Acrobot-v1", 100_000),
 ]  # fmt: skip
+MUJOCO = [("NPG", f"{task}-v5", 1_000_000) for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
 TABLES = [
     (name, task, 500_000)
     for name in ("MCControl", "MCExploringStarts", "OffPolicyMCControl")
@@ -51,6 +56,10 @@ def train_and_score(name: str, task: str, steps: int, seed: int) -> float:
     model = algorithm("TabularPolicy" if "MC" in name else "MlpPolicy", env, seed=seed, device="cpu")
     if steps:
         model.learn(steps)
+    return greedy_return(model, env, task)
+
+
+def greedy_return(model: Any, env: gym.Env, task: str) -> float:
     if family.optimal_return(task) is not None:
         return family.exact_return(model, env)
     mean, _ = evaluate_policy(model, make_vec_env(lambda: gym.make(task), 10, seed=EVALUATION_SEED), 20)
@@ -94,11 +103,27 @@ def listing(runs: list[tuple[str, str, int]], seeds: list[int]) -> None:
         print(f"| `{name}` | {task} | {steps // 1000}k | {number(np.mean(scores))} | {each} |", flush=True)
 
 
+def replay(seeds: list[int], tasks: tuple[str, ...] = ("HalfCheetah-v5", "Hopper-v5")) -> None:
+    """PathwisePG for 100,000 steps, and SB3's SAC and TD3 at their defaults for as many CPU seconds."""
+    for task, seed in product(tasks, seeds):
+        seconds = math.inf
+        for kind in (family.PathwisePG, SAC, TD3):
+            model, start = kind("MlpPolicy", task, seed=seed, device="cpu"), time.process_time()
+            model.learn(100_000, lambda *_, end=start + seconds: time.process_time() < end)
+            seconds = min(seconds, time.process_time() - start)
+            result = number(greedy_return(model, gym.make(task), task))
+            print(
+                f"| `{kind.__name__}` | {task} | {seed} | {model.num_timesteps:,} | {seconds:.0f} | {result} |",
+                flush=True,
+            )
+
+
 if __name__ == "__main__":
     parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
+    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1001, 1002, 1003])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1011, 1012, 1013])
     options = parser.parse_args()
     th.set_num_threads(1)
     for part in options.parts or parts:

@@ -53,7 +53,8 @@ def images(frames: int) -> str:
     before, env = peak_megabytes(), gym.wrappers.vector.RecordEpisodeStatistics(gym.vector.SyncVectorEnv([Frames] * 16))
     model = NPG("CnnPolicy", env, n_steps=frames // 16, n_critic_updates=1, cg_max_steps=3, seed=0, device="cpu")
     seconds = cpu_seconds(lambda: model.learn(frames))
-    return f"{1e6 * seconds / frames:,.0f} | {peak_megabytes() - before - model.trajectory.all_observations.nbytes / 2**20:,.0f}"
+    stored = model.trajectory.all_observations.nbytes / 2**20
+    return f"{1e6 * seconds / frames:,.0f} | {peak_megabytes() - before - stored:,.0f}"
 
 
 ROWS = {

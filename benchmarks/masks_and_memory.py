@@ -94,7 +94,7 @@ def cue() -> None:
 
 
 def breakout(seeds: tuple[int, ...] = SEEDS, steps: int = 1_000_000) -> None:
-    """Each has 16 envs, and a `SmallCNN` for the actor and another for the critic. PPO's rollouts are as long as NPG's."""
+    """Each has 16 envs of 128 steps, and a `SmallCNN` for the actor and another for the critic."""
     from minatar.gym import BaseEnv
 
     def envs(seed: int) -> Any:

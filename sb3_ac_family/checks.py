@@ -7,6 +7,7 @@ The types at the end of this file carry a rule each, which is how a setting gets
 import difflib
 import math
 from collections.abc import Callable, Collection, Iterable
+from functools import wraps
 from numbers import Real
 from typing import Annotated, Any
 
@@ -53,7 +54,7 @@ def or_infinite(rule: Rule) -> Rule:
 
 def optional(rule: Rule) -> Rule:
     """Like `rule`, and None passes too."""
-    return lambda name, value: None if value is None else rule(name, value)
+    return wraps(rule)(lambda name, value: None if value is None else rule(name, value))
 
 
 def scheduled(rule: Rule) -> Rule:
@@ -72,6 +73,7 @@ def scheduled(rule: Rule) -> Rule:
         non_negative(f"the last value of {name}", schedule(1e-9))
         return value
 
+    check.takes_schedules = True  # type: ignore[attr-defined]
     return check
 
 

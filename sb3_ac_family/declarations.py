@@ -16,6 +16,10 @@ from sb3_ac_family import checks
 REQUIRED: Any = inspect.Parameter.empty
 
 
+class PlainData:
+    """Marks a class whose instances a file may hold as their attributes."""
+
+
 @dataclass(frozen=True)
 class Auto:
     """A default that follows the model's number of envs."""
@@ -71,6 +75,7 @@ class State:
     default: Any
     saved: bool
     copied: bool
+    resumed: bool
 
 
 def setting(*, doc: str, default: Any = REQUIRED, fixed: bool = False, alias: str = "", kw_only: bool = True) -> Any:
@@ -91,16 +96,24 @@ def unused(value: Any, *, init: Literal[False] = False) -> Any:
     return Setting(value, "", fixed=True, keyword=None)
 
 
-def state(default: Any = REQUIRED, *, saved: bool = False, copied: bool = True, init: Literal[False] = False) -> Any:
+def state(
+    default: Any = REQUIRED,
+    *,
+    saved: bool = False,
+    copied: bool = True,
+    resumed: bool = False,
+    init: Literal[False] = False,
+) -> Any:
     """Declare an attribute that outlives a step.
 
     Args:
         default: Its value in a new model. Without one, `_setup_model` must set it.
         saved: Whether `save` writes it. Otherwise a loaded model has it as a new one does.
         copied: Whether a copy or a pickle of the model has it. Otherwise it goes back to its default.
+        resumed: Whether it belongs to the episodes under way, and comes back only where those go on after `load`.
         init: Tells editors that it is no keyword of the constructor.
     """
-    return State(default, saved, copied)
+    return State(default, saved, copied, resumed)
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(setting, unused, state))

@@ -99,6 +99,10 @@ class A3C(PolicyGradientAlgorithm):
             finally:
                 self._team = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What the callbacks are shown is not where the envs are, so a copy must reset them."""
+        return super().__getstate__() | ({"_last_obs": None} if self._team else {})
+
     def _has_budget(self) -> bool:
         return bool(self._team and self._team.has_rollouts()) or super()._has_budget()
 

@@ -19,7 +19,7 @@ class MCControl(TabularControl, OnPolicy):  # type: ignore[misc]
     n_steps: Count = shared_among_envs(4096, least=8, most=128)
     step_exponent: PositiveFraction = 0.55
 
-    _noise: np.ndarray = state(np.zeros(0))
+    _noise: np.ndarray = state(np.zeros(0), resumed=True)
 
     def chooser(self) -> Chooser:
         ε = self.exploration_rate

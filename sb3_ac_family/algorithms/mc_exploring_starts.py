@@ -35,7 +35,7 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
     exploration_fraction: Fraction = unused(0.0)
 
     _starts: RandomStarts = state()
-    _loops: LoopDetector = state()
+    _loops: LoopDetector = state(resumed=True)
 
     def chooser(self) -> Chooser:
         def choose(states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

@@ -49,7 +49,7 @@ class REINFORCE(PolicyGradientAlgorithm):
     rollout_buffer_kwargs: Any = unused(None)
 
     mean_return: float | None = state(None, saved=True)
-    _assembler: EpisodeAssembler = state()
+    _assembler: EpisodeAssembler = state(resumed=True)
 
     def update(self, episodes: Episodes) -> Stats:
         S, A, V = episodes.inputs(self.max_sequence_length), episodes.choices, self.trajectory.evaluate

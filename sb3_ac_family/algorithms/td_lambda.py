@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
-from sb3_ac_family.declarations import setting, state, unused
+from sb3_ac_family.declarations import PlainData, setting, state, unused
 from sb3_ac_family.maths.arrays import Array, Situations, like, n_rows, namespace, take, to_numpy, weighted_sum
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.nets.backend import Networks
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Traces:
+class Traces(PlainData):
     """A row for each env."""
 
     critic: Array
@@ -67,8 +67,8 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
 
-    _traces: Traces | None = state(None)
-    _is_first_rollout: bool = state(False)
+    _traces: Traces | None = state(None, resumed=True)
+    _is_first_rollout: bool = state(False, resumed=True)
 
     def update(self, step: Step, moves_actor: bool = True) -> tuple[Array, Array]:  # type: ignore[override]
         """Returns V(s) and δ."""
@@ -142,7 +142,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         step += () if real is None else (np.float32(real / real.sum()),)
         networks = self.policy.networks(checked=False)
 
-        self._current_progress_remaining = 1 - (self.num_timesteps - self.n_envs) / self._total_timesteps
+        self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
         values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))), moves_actor)
         self._n_updates += 1
         rollout.note("V", to_numpy(values), row)
@@ -182,6 +182,9 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         super()._build()
 
     def _rows_per_update(self) -> int:
+        return self.n_envs
+
+    def _steps_between_updates(self) -> int:
         return self.n_envs
 
     def _can_keep_tensors(self) -> bool:

@@ -18,7 +18,7 @@ from sb3_ac_family.compare.curves import check_clock, plot_each_task
 from sb3_ac_family.compare.results import load, to_frame
 from sb3_ac_family.compare.sections import Table, build_sections
 from sb3_ac_family.compare.store import Record
-from sb3_ac_family.core.files import atomic_write
+from sb3_ac_family.files.atomic import atomic_write
 
 
 def write_report(

@@ -15,7 +15,7 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ac_family.core.files import atomic_write
+from sb3_ac_family.files.atomic import atomic_write
 
 
 def read_clocks() -> np.ndarray:

@@ -20,7 +20,7 @@ from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.process import Outcome
 from sb3_ac_family.compare.settings import Experiment, Run, fingerprint
 from sb3_ac_family.compare.sources import releases
-from sb3_ac_family.core.files import atomic_write
+from sb3_ac_family.files.atomic import atomic_write
 
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"

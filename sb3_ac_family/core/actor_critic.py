@@ -12,13 +12,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, Integer
 from sb3_ac_family.core.construction import copy_dicts
-from sb3_ac_family.core.saving import check_saved_model
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.collector import Actor
 from sb3_ac_family.experience.locals import Locals
 from sb3_ac_family.experience.rollout import Rollout
 from sb3_ac_family.experience.steps import Step, is_bare
+from sb3_ac_family.files.archive import Reader
 from sb3_ac_family.maths.arrays import Array, copied, like, on_device, on_host, take, to_numpy
 from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy, is_users
 from sb3_ac_family.policies.agreement import require_one_function
@@ -91,17 +91,25 @@ class ActorCriticAlgorithm(OnPolicy):
         self._new_rollout()
         self._forget_episodes()
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        is_file, is_bare = (
-            not isinstance(load_path_or_dict, dict),
-            not (self.policy.standardize or self.policy.layer_norm),
-        )
-        if is_file and not is_bare and check_saved_model(load_path_or_dict, self.algorithm_name)["format_version"] == 1:
+    def _require_same_networks(self, file: Reader) -> None:
+        if (self.policy.standardize or self.policy.layer_norm) and file.fields["format_version"] == 1:
             raise ValueError(
-                f"{load_path_or_dict} has format version 1, whose networks have no standard units and no LayerNorm. "
+                f"{file.path} has format version 1, whose networks have no standard units and no LayerNorm. "
                 "Use load, or build this model with policy_kwargs={'standardize': False, 'layer_norm': False}."
             )
-        super().set_parameters(load_path_or_dict, exact_match, device)
+
+    def _under_way(self) -> dict[str, Any]:
+        saved, sde = super()._under_way(), vars(self.policy.action_dist)
+        names = ("exploration_mat", "exploration_matrices") if self.use_sde and "pos" in saved["trajectory"] else ()
+        return saved | {"sde": {name: sde[name].detach() for name in names}}
+
+    def _before_resuming(self) -> None:
+        self._follow_tensors()
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        super()._resume(saved)
+        vars(self.policy.action_dist).update(saved["sde"])
+        self._renew_users_buffer()
 
     def _forget_episodes(self) -> None:
         """Drop what is carried from one rollout to the next for the episodes under way."""

@@ -3,7 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_ac_family import checks
 from sb3_ac_family.core.construction import Constructed
+from sb3_ac_family.core.resuming import global_draws, set_global_draws
 from sb3_ac_family.declarations import state
 from sb3_ac_family.experience.last_observation import last_observations_copied
 from sb3_ac_family.experience.locals import Locals
@@ -56,16 +57,22 @@ class FamilyAlgorithm(Constructed):
             raise ValueError("This model has no env to learn in: pass env= to load, or call set_env")
         self._check_combination()
         self._n_learn_calls += 1
-        if self.seed is not None:
+        is_continuing, draws, self._global_draws = self._is_continuing(reset_num_timesteps), self._global_draws, None
+        if is_continuing and draws:
+            set_global_draws(draws, self.device)
+        elif self.seed is not None:
             # SB3's buffers and noise draw from the global generators, which any other model may have moved since.
             utils.set_random_seed(int(self.rng.integers(2**31)))
         name = tb_log_name or type(self).__name__
         try:
-            budget, callback = self._setup_learn(budget, callback, reset_num_timesteps, name, progress_bar)
+            with self._noise_kept() if is_continuing else nullcontext():
+                budget, callback = self._setup_learn(budget, callback, reset_num_timesteps, name, progress_bar)
             self._iteration = 0
             self._n_dumps = self._log_clock() // (self._log_interval or 1)
-            self._follow_progress()
             self._follow_resets(self.env)
+            self._finish_step()
+            self._follow_progress()
+            self._follow_wrappers(has_learned=True)
             seen = Locals(self=self, total_timesteps=budget, callback=callback, env=self.env, iteration=0)
             seen.update(log_interval=self._log_interval, tb_log_name=name, reset_num_timesteps=reset_num_timesteps)
             seen.on_demand = self._locals_on_demand(seen)
@@ -77,7 +84,18 @@ class FamilyAlgorithm(Constructed):
             # The env may have moved on without us, so the next call must reset it.
             self._last_obs = self._step_under_way = None
             raise
+        self._global_draws = None if self.seed is None else global_draws(self.device)
+        self._follow_wrappers()
         return self
+
+    @contextmanager
+    def _noise_kept(self) -> Iterator[None]:
+        """SB3 resets the action noise at each `learn`, also in the middle of an episode."""
+        noise, vars(self)["action_noise"] = self.action_noise, None
+        try:
+            yield
+        finally:
+            vars(self)["action_noise"] = noise
 
     def predict(
         self,
@@ -166,8 +184,8 @@ class FamilyAlgorithm(Constructed):
 
     def _follow_progress(self) -> None:
         """Schedules are read at a rollout's start, so the last update is not made at a rate of 0."""
-        collected = 0 if self.trajectory.closed else self.trajectory.pos * self.n_envs
-        self._update_current_progress_remaining(max(self.num_timesteps - collected, 0), self._total_timesteps)
+        first_step = max(self.num_timesteps - self._steps_into_round(), 0)
+        self._update_current_progress_remaining(first_step, self._total_timesteps)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)

@@ -57,7 +57,7 @@ class Constructed(Saveable):
     tensorboard_log: str | None = setting(default=None, doc="The folder for TensorBoard's files.")
     _stats_window_size: Count = setting(alias="stats_window_size", default=100, doc="Episodes in the logged means.")
 
-    rng: np.random.Generator = state()
+    rng: np.random.Generator = state(resumed=True)
     """The model's own source of randomness."""
     _n_learn_calls: int = state(0, saved=True)
     _device_is_auto: bool = state()
@@ -179,6 +179,7 @@ class Constructed(Saveable):
             seed = int(np.random.default_rng([seed, self._n_learn_calls, self.num_timesteps]).integers(2**31))
         super().set_random_seed(seed)
         entropy = np.random.randint(2**31) if seed is None else seed  # noqa: NPY002 (follows SB3's global seeding)
+        self._global_draws = None
         # Spawned, because default_rng(seed) is the very stream that Gymnasium gives the env.
         self.rng = np.random.default_rng(entropy).spawn(1)[0]
 

@@ -50,7 +50,7 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
     max_grad_norm: Limit | None = setting(default=None, doc="Clip the actor's gradient to this length.")  # type: ignore[assignment]
     vf_coef: NonNegative = unused(1.0)
 
-    _rows_since_units: int = state(0)
+    _rows_since_units: int = state(0, saved=True)
 
     # What a subclass writes, may change, and builds on
 

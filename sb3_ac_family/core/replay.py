@@ -21,7 +21,7 @@ from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.backlog import Backlog
 from sb3_ac_family.experience.collector import Actor
 from sb3_ac_family.experience.normalization import Normalization
-from sb3_ac_family.experience.steps import Step
+from sb3_ac_family.experience.steps import Infos, Step
 from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import map_arrays, take
 from sb3_ac_family.policies.pathwise import MlpPolicy
@@ -60,8 +60,7 @@ class ReplayAlgorithm(KeepsReplay):
 
     policy: MlpPolicy = state()
     _normalization: Normalization | None = state(None, copied=False)
-    _backlog: Backlog | None = state(None)
-    _round_start: int = state(0)
+    _backlog: Backlog | None = state(None, resumed=True)
 
     @abstractmethod
     def explore(self, observations: Observations) -> np.ndarray:
@@ -143,9 +142,14 @@ class ReplayAlgorithm(KeepsReplay):
     def _rows_per_update(self) -> int:
         return self.batch_size
 
-    def _collect_rollout(self, callback: BaseCallback) -> bool:
-        self._round_start = self.num_timesteps
-        return super()._collect_rollout(callback)
+    def _finish_step(self) -> None:
+        self._normalization = self._normalizer()
+        super()._finish_step()
+
+    def _infos_to_keep(self, step: Step) -> Infos:
+        whole = replay.reads_infos(self.replay_buffer)
+        wanted = ("terminal_observation", "TimeLimit.truncated")
+        return [{key: info[key] for key in info if whole or key in wanted} for info in step.transition_infos(whole)]
 
     def _train_on_rollout(self) -> None:
         buffer = self.replay_buffer
@@ -153,7 +157,7 @@ class ReplayAlgorithm(KeepsReplay):
         has_enough = buffer.size() * buffer.n_envs > self.learning_starts or (
             buffer.full and (self._n_updates > 0 or self.num_timesteps > self.learning_starts)
         )
-        n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.num_timesteps - self._round_start
+        n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
         if n_updates and has_enough and replay.can_sample(buffer):
             self.train(gradient_steps=n_updates, batch_size=self.batch_size)
 

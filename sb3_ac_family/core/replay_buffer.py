@@ -1,20 +1,21 @@
 """Making, saving and loading a replay buffer."""
 
+import zlib
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.checks import Count, Flag
-from sb3_ac_family.core.saving import File, safe_destination
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.declarations import setting
 from sb3_ac_family.experience import replay
-
-BUFFER_FORMAT_VERSION = 1
+from sb3_ac_family.files import archive
+from sb3_ac_family.files.atomic import File
+from sb3_ac_family.maths.arrays import leaves
 
 
 class KeepsReplay(OffPolicy):
@@ -69,21 +70,31 @@ class KeepsReplay(OffPolicy):
             buffer.env = self.env  # A copy of that buffer has none.
 
     def save_replay_buffer(self, path: File) -> None:
-        """Save the buffer as SB3 does. An existing file is replaced only once the new one is whole."""
-        vars(self.replay_buffer)["format_version"] = BUFFER_FORMAT_VERSION
-        with safe_destination(path, "pkl") as file:
-            super().save_replay_buffer(file)
+        """Save the buffer as JSON and arrays. An existing file is replaced only once the new one is whole."""
+        archive.write(path, "pkl", {"buffer": self.replay_buffer, "position": self._position()})
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool = True) -> None:
-        """Load a buffer as SB3 does. One of another kind or number of envs is copied into this model's kind."""
-        saved, own = load_from_pkl(path, self.verbose), self.replay_buffer
+    def _position(self) -> list[Any]:
+        """What tells whether a model and a buffer were saved at the same moment."""
+        observations = self._step_under_way.new_obs if self._step_under_way else self._last_obs
+        parts = [] if observations is None else leaves(observations)
+        return [self.num_timesteps, self._n_updates, *(zlib.crc32(np.asarray(part).tobytes()) for part in parts)]
+
+    def load_replay_buffer(
+        self, path: File, truncate_last_traj: bool = True, *, custom_objects: Any = None, trusted: bool = False
+    ) -> None:
+        """Load a buffer as SB3 does, but run no code from the file unless it is `trusted`.
+
+        One of another kind or number of envs is copied into this model's kind. Its last episodes are marked as cut
+        short, unless this model goes on with those very episodes.
+        """
+        with archive.read(path, "pkl", trusted, custom_objects) as file:
+            if file.archive and "buffer" not in file.fields:
+                raise ValueError(f"{path} is not what save_replay_buffer writes")
+            saved, own = file.value("buffer") if file.archive else file.pickled(), self.replay_buffer
+            file.require_version(getattr(saved, "format_version", 1))
+            goes_on = file.fields.get("position") == self._position()
         if not isinstance(saved, ReplayBuffer):
             raise ValueError(f"{path} holds a {type(saved).__name__}, not what save_replay_buffer writes")
-        if (version := getattr(saved, "format_version", 1)) > BUFFER_FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this release reads up to version {BUFFER_FORMAT_VERSION}. "
-                "Upgrade sb3-ac-family."
-            )
         if (saved.obs_shape, saved.action_dim) != (own.obs_shape, own.action_dim):
             raise ValueError(
                 f"{path} holds observations of shape {saved.obs_shape} and {saved.action_dim} actions, "
@@ -94,7 +105,7 @@ class KeepsReplay(OffPolicy):
             saved.device, self.replay_buffer = own.device, saved
             if isinstance(saved, HerReplayBuffer):
                 saved.set_env(self._env_for_goals())
-            if truncate_last_traj:
+            if truncate_last_traj and not goes_on:
                 replay.end_episodes(saved)
         elif saved.optimize_memory_usage or own.optimize_memory_usage:
             raise ValueError(f"With optimize_memory_usage, {path} must be loaded with the settings and n_envs it had")

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.checks import Count, Frequency
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
-from sb3_ac_family.declarations import setting
+from sb3_ac_family.declarations import setting, state
 
 
 class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
@@ -56,6 +56,9 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
     def _rows_per_update(self) -> int:
         return self.n_steps * self.n_envs
 
+    def _steps_between_updates(self) -> int:
+        return self.n_steps * self.n_envs
+
     def _log_clock(self) -> int:
         return self._iteration
 
@@ -71,6 +74,9 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
 
     train_freq: Frequency = setting(default=1, doc='Steps from each env between updates, or `(n, "episode")`.')  # type: ignore[assignment]
 
+    _first_end: int = state(0, resumed=True)
+    """`_n_ends` when the present round began."""
+
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, train_freq: TrainFreq, *sb3_arguments: Any, **sb3_keywords: Any
     ) -> RolloutReturn:
@@ -78,12 +84,15 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
         first_step, first_end = self.num_timesteps, self._n_ends
         in_steps = train_freq.unit is TrainFrequencyUnit.STEP
 
-        def is_over(taken: int) -> bool:
-            done = taken if in_steps else self._n_ends - first_end
+        def is_over(_: int) -> bool:
+            taken = self.trajectory.n_steps  # A round that a callback stopped is finished first.
+            done = taken if in_steps else self._n_ends - self._first_end
             return done >= train_freq.frequency or (taken > 0 and 0 < self._total_timesteps <= self.num_timesteps)
 
         if self.trajectory.closed:
             self.trajectory.reset()
+        if not self.trajectory.n_steps:
+            self._first_end = self._n_ends
         go_on = self._collect(env, callback, is_over)
         return RolloutReturn(self.num_timesteps - first_step, self._n_ends - first_end, go_on)
 
@@ -93,6 +102,10 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
             self.env, callback=callback, train_freq=self.train_freq, replay_buffer=self.replay_buffer,  # type: ignore[arg-type]
             action_noise=self.action_noise, learning_starts=self.learning_starts, log_interval=self._log_interval,
         ).continue_training  # fmt: skip
+
+    def _steps_between_updates(self) -> int:
+        count, unit = self.train_freq  # type: ignore[misc]
+        return self.n_envs * (count if unit is TrainFrequencyUnit.STEP else 1)
 
     def _on_episodes_ended(self, ends: np.ndarray) -> None:
         self._log_if_due()

@@ -66,8 +66,8 @@ class TabularAlgorithm(FamilyAlgorithm):
     _given_tables: dict[str, np.ndarray] = state(saved=True)
     """The policies among the settings, tabulated. Only these are saved, so a function need not be picklable."""
     _table_layout: dict[str, Any] | None = state(None, saved=True)
-    _assembler: EpisodeAssembler = state()
-    _clock: EpisodeClock = state()
+    _assembler: EpisodeAssembler = state(resumed=True)
+    _clock: EpisodeClock = state(resumed=True)
 
     # What a subclass writes, and builds on
 

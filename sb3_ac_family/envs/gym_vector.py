@@ -40,8 +40,8 @@ class GymVecEnv(BatchedVecEnv):
         if self._mode is AutoresetMode.NEXT_STEP and type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv):
             self._mode = AutoresetMode.DISABLED  # These can reset single envs at once, and then spend no step on it.
         space = env.single_observation_space
-        self._transposed = [key for key, part in _parts(space).items() if _has_channels_last(part)]
-        parts = {key: VecTransposeImage.transpose_space(_parts(space)[key]) for key in self._transposed}
+        self.transposed = [key for key, part in _parts(space).items() if _has_channels_last(part)]
+        parts = {key: VecTransposeImage.transpose_space(_parts(space)[key]) for key in self.transposed}
         if parts:
             space = parts.get(None) or spaces.Dict(list((_parts(space) | parts).items()))
         super().__init__(env.num_envs, space, env.single_action_space)
@@ -109,7 +109,7 @@ class GymVecEnv(BatchedVecEnv):
     def _kept(self, observations: Any) -> Any:
         """A copy, since a simulator may reuse its arrays."""
         kept = copied(map_arrays(self._own, observations))
-        for key in self._transposed:
+        for key in self.transposed:
             image = kept if key is None else kept[key]
             image = namespace(image).moveaxis(image, 3, 1)
             kept = image if key is None else kept | {key: image}

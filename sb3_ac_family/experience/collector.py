@@ -42,13 +42,17 @@ class Collector(Declared, BaseAlgorithm):
 
     policy: Any = state()
     trajectory: Trajectory = state()
-    _n_ends: int = state(0)
+    _n_ends: int = state(0, saved=True)
     """The episodes that have ended or been cut short since the model was built."""
     _masks: Array | None = state(None, saved=True)
     """What the envs' infos allow at `_last_obs`."""
     _mask_reader: MaskReader | None = state(None, copied=False)
     _step_under_way: Step | None = state(None)
     """A step that a callback is looking at, and that is not recorded yet."""
+    _seen: dict[str, Any] | None = state(None, copied=False)
+    """The locals of that callback."""
+    _is_showing_rollout: bool = state(False, copied=False)
+    """Whether the callbacks are looking at a whole rollout that is still to be learned from."""
     _uncounted: tuple = state(())
     """The `Totals` of steps of tensors."""
     _left_at: Any = state(None)
@@ -118,7 +122,11 @@ class Collector(Declared, BaseAlgorithm):
         if go_on:
             trajectory.close()
             self._after_rollout()
-            callback.on_rollout_end()
+            self._is_showing_rollout = True
+            try:
+                callback.on_rollout_end()
+            finally:
+                self._is_showing_rollout = False
         return bool(go_on)
 
     def _show(self, callback: BaseCallback, step: Step, actions: Array, masks: Array | None, taken: int) -> bool:
@@ -139,9 +147,9 @@ class Collector(Declared, BaseAlgorithm):
             show(callback, arrays | counts | {"infos": step.infos()}, {})
         else:
             show(callback, arrays | counts, deferred | {"infos": step.infos})
-        self._step_under_way = step
+        self._step_under_way, self._seen = step, callback.locals
         go_on = callback.on_step()
-        self._step_under_way = None
+        self._step_under_way = self._seen = None
         step.rewards = like(dict.get(callback.locals, "rewards", step.rewards), step.rewards)
         return go_on
 
@@ -197,7 +205,7 @@ class Collector(Declared, BaseAlgorithm):
             self._last_obs = env.reset()  # type: ignore[assignment]
         if self._last_obs is not self._left_at:
             checks.require_finite("observation", self._last_obs)
-            self._last_episode_starts, self._uncounted = np.ones(env.num_envs, bool), ()
+            self._last_episode_starts, self._uncounted, self._step_under_way = np.ones(env.num_envs, bool), (), None
             self._masks = reader.after_reset() if (reader := self._reader(env)) else None
             self._on_env_reset()
             self._left_at = self._last_obs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_ac_family.declarations import PlainData
 from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import Array, Situations, blank, concatenate, copied, like, merge_envs, on_host, take
 from sb3_ac_family.maths.returns import discounted_sum
@@ -87,7 +88,7 @@ class Episodes:
         return Episodes(take(self._steps, rows), cut_at) if rows.any() else None
 
 
-class EpisodeAssembler:
+class EpisodeAssembler(PlainData):
     """Holds each env's steps until its episode ends. One that passes `max_steps` is dropped, with a warning."""
 
     def __init__(self, n_envs: int, max_steps: int | None = None) -> None:
@@ -151,7 +152,7 @@ def _with_masks(inputs: Any, example: Array, n_rows: int) -> Situations:
     return inputs if "forbidden" in parts else Situations(parts, forbidden=blank((n_rows, example.shape[1]), example))
 
 
-class EpisodeClock:
+class EpisodeClock(PlainData):
     """The length of each env's episode so far, at a cost for each step that does not grow with the envs."""
 
     def __init__(self, n_envs: int) -> None:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from sb3_ac_family.declarations import PlainData
+
 WINDOW = 16
 LONGEST_PERIOD = 4
 
 
-class LoopDetector:
+class LoopDetector(PlainData):
     """An episode loops when its last `WINDOW` states repeat with a short period, as chance transitions rarely do."""
 
     def __init__(self) -> None:

@@ -82,6 +82,12 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         if self.first_memory is not None:
             self.first_memory = blank(self.first_memory.shape, self.first_memory)
 
+    def contents(self, with_steps: bool) -> dict[str, Any]:
+        if not with_steps:
+            return {"first_memory": self.memory_before(self.pos)}
+        names = ("first_memory", "first_starts", "noise", *(("_kept", "_as_computed") if self.edited else ()))
+        return super().contents(with_steps) | {name: getattr(self, name) for name in names}
+
     # What the networks are given
 
     def memory_before(self, step: int) -> Array | None:

@@ -7,13 +7,14 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ac_family.declarations import PlainData
 from sb3_ac_family.envs.vectorized import BatchedVecEnv, BatchStep, Totals
 from sb3_ac_family.maths.arrays import Array, copied, take
 
 Infos = list[dict[str, Any]]
 
 
-class Step:
+class Step(PlainData):
     """What a `VecEnv` has answered, and what the collector makes of it.
 
     Attributes:

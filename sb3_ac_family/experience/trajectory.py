@@ -31,7 +31,7 @@ class Trajectory:
     """
 
     def __init__(self, observations: Observations, choices: Array) -> None:
-        self.n_envs, self.buffer_size, self.pos = len(choices), 0, 0
+        self.n_envs, self.buffer_size, self.pos, self._n_forgotten = len(choices), 0, 0, 0
         self.tensor_device = choices.device if isinstance(choices, th.Tensor) else None
         # One more row holds the observation that follows the last step.
         self.all_observations = copied(take(observations, None))
@@ -44,6 +44,11 @@ class Trajectory:
         """By step, the envs whose episode was cut short there, and a batch with their last observations."""
         self.closed = False
         """Whether it has been handed over for an update. One that a callback interrupted is filled further."""
+
+    @property
+    def n_steps(self) -> int:
+        """The steps of each env since the last `reset`."""
+        return self._n_forgotten + self.pos
 
     @property
     def observations(self) -> Observations:
@@ -74,7 +79,7 @@ class Trajectory:
         return take(last, envs)
 
     def reset(self) -> None:
-        self.pos, self.closed, self.cut_off = 0, False, {}
+        self.pos, self.closed, self.cut_off, self._n_forgotten = 0, False, {}, 0
 
     def forget(self) -> None:
         """Begin again, with nothing carried over."""
@@ -83,11 +88,25 @@ class Trajectory:
 
     def restart(self) -> None:
         """Forget the steps so far, and go on from the observations that they led to."""
-        following = take(self.all_observations, self.pos)
+        following, n_steps = take(self.all_observations, self.pos), self.n_steps
         self.reset()
+        self._n_forgotten = n_steps
         self.observe(following)
 
-    def resize(self, n_steps: int) -> None:
+    def contents(self, with_steps: bool) -> dict[str, Any]:
+        """What `restore` needs. That includes the notes on a step under way."""
+        if not with_steps:
+            return {}
+        columns = {name: getattr(self, name) for name in ("all_observations", "choices", "rewards", "dones", "notes")}
+        counts = {name: getattr(self, name) for name in ("pos", "_n_forgotten", "buffer_size", "cut_off")}
+        return take(columns, slice(self.pos + 1)) | counts
+
+    def restore(self, contents: dict[str, Any]) -> None:
+        vars(self).update(contents)
+        if "rewards" in contents:
+            self.resize(self.buffer_size, even_if_as_long=True)
+
+    def resize(self, n_steps: int, even_if_as_long: bool = False) -> None:
         """Make the arrays this long, keeping the rows that fit."""
 
         def resized(array: Array, length: int = n_steps) -> Array:
@@ -95,7 +114,7 @@ class Trajectory:
             new[: len(array)] = array[:length]
             return new
 
-        if n_steps != len(self.rewards):  # A script for SB3 may have set `buffer_size` already.
+        if n_steps != len(self.rewards) or even_if_as_long:  # A script for SB3 may have set `buffer_size` already.
             self.all_observations = map_arrays(lambda part: resized(part, n_steps + 1), self.all_observations)
             columns = map_arrays(resized, (self.choices, self.rewards, self.dones, self.notes))
             self.choices, self.rewards, self.dones, self.notes = columns

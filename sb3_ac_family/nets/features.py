@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_ac_family import checks
+from sb3_ac_family.maths.arrays import Array, like, precise
 from sb3_ac_family.maths.distributions import Categorical
 from sb3_ac_family.nets.units import Standardized
 
@@ -46,7 +47,7 @@ class FixedBasis(BaseFeaturesExtractor, ABC):
         super().__init__(observation_space, n_features)
 
     @abstractmethod
-    def expand(self, unit: np.ndarray) -> np.ndarray:
+    def expand(self, unit: Array) -> Array:
         """The features of points in the unit cube."""
 
     def features(self, observations: np.ndarray) -> np.ndarray:
@@ -55,7 +56,8 @@ class FixedBasis(BaseFeaturesExtractor, ABC):
         return self.expand(np.minimum(np.maximum(unit, 0.0), 1.0))
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return th.as_tensor(self.features(observations.detach().cpu().numpy()), device=observations.device)
+        points = precise(observations.detach().flatten(1))
+        return self.expand(((points - like(self.low, points)) / like(self.span, points)).clamp(0, 1))
 
 
 class TileCoding(FixedBasis):
@@ -80,7 +82,11 @@ class TileCoding(FixedBasis):
         self.strides = (n_tiles + 1) ** dimensions
         self.first_tiles = tilings * (self.features_dim // n_tilings)
 
-    def expand(self, unit: np.ndarray) -> np.ndarray:
+    def expand(self, unit: Array) -> Array:
+        if isinstance(unit, th.Tensor):
+            cells = (unit[:, None] * self.n_tiles + like(self.shifts, unit)).long()
+            tiles = (cells * like(self.strides, unit)).sum(2) + like(self.first_tiles, unit)
+            return unit.new_zeros((unit.shape[0], self.features_dim), dtype=th.float32).scatter(1, tiles, 1.0)
         cells = (unit[:, None] * self.n_tiles + self.shifts).astype(np.int64)
         features = np.zeros((len(unit), self.features_dim), np.float32)
         features[np.arange(len(unit))[:, None], cells @ self.strides + self.first_tiles] = 1
@@ -101,7 +107,9 @@ class FourierBasis(FixedBasis):
         super().__init__(observation_space, lambda size: (order + 1) ** size, low, high)
         self.frequencies = np.pi * np.array(list(product(range(order + 1), repeat=self.low.size))).T
 
-    def expand(self, unit: np.ndarray) -> np.ndarray:
+    def expand(self, unit: Array) -> Array:
+        if isinstance(unit, th.Tensor):
+            return (unit @ like(self.frequencies, unit)).float().cos()
         return np.cos(unit @ self.frequencies).astype(np.float32)
 
 

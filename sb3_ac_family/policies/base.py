@@ -1,31 +1,26 @@
 """What the policies with networks share. Their public methods speak the env's spaces and units, as SB3's do."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import BaseModel, BasePolicy
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.nets.backend import Networks, Plan
 from sb3_ac_family.nets.grids import CombinedWithGrids, SmallCNN, is_grid, small_images
 from sb3_ac_family.nets.units import Standardized
-from sb3_ac_family.policies.moved import moved_modules
+from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
 
 
-class ReadsObservations(BaseModel):
+class ReadsObservations(SavesSafely):
     """Takes an env's observations as they come. It goes after SB3's class among the parents, which then calls it."""
-
-    earlier_defaults: ClassVar[dict[str, Any]] = {}
-    """What the releases did whose files lack these arguments of the constructor."""
 
     def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         self.observation_codec = ObservationCodec(observation_space)
@@ -53,15 +48,6 @@ class ReadsObservations(BaseModel):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"observation_space": self.observation_codec.env_space}
-
-    @classmethod
-    def load(cls, path: str, device: th.device | str = "auto") -> Self:
-        """As SB3's, also for a file of an earlier release."""
-        with moved_modules():
-            saved = th.load(path, map_location=get_device(device), weights_only=False)
-        model = cls(**cls.earlier_defaults | saved["data"])
-        model.load_state_dict(saved["state_dict"])
-        return model.to(get_device(device))
 
 
 class NetworkPolicy(BasePolicy, ReadsObservations):

@@ -10,6 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp.indexing import ObservationIndex
+from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.tables.averages import Averages
@@ -19,7 +20,7 @@ EXPLORE = 2.0**60
 """Uniform noise times this outweighs the 1 that `pick` adds to the best actions, so the noise alone decides."""
 
 
-class TabularPolicy(BasePolicy):
+class TabularPolicy(BasePolicy, SavesSafely):
     """Follows a given table of probabilities, or else is ε-greedy in Q. The algorithms choose its arguments.
 
     Args:

@@ -13,6 +13,7 @@ import gymnasium as gym
 import yaml
 
 from sb3_ac_family.experience.masks import with_masks
+from sb3_ac_family.files.archive import TRUSTED_FOLDERS
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import fit_to_observations, hyperparams_path
@@ -96,6 +97,8 @@ def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
 def _explaining(setup: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(setup)
     def setup_experiment(manager: Any) -> Any:
+        if manager.trained_agent:  # The zoo unpickles the statistics that it finds beside the model.
+            TRUSTED_FOLDERS.add(Path(manager.trained_agent).resolve().parent)
         try:
             return setup(manager)
         except Exception as error:
@@ -122,10 +125,12 @@ def _tuning(objective: Callable[[Any, Any], float]) -> Callable[[Any, Any], floa
 
 
 def _masking(create: Callable[..., Any]) -> Callable[..., Any]:
-    """`enjoy` and `record_video` give `predict` nothing but the observations of this env."""
+    """`enjoy` and `record_video` give `predict` nothing but this env's observations, and have run the folder's YAML."""
 
     @functools.wraps(create)
     def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("stats_path"):
+            TRUSTED_FOLDERS.add(Path(kwargs["stats_path"]).resolve().parent)
         return with_masks(create(*args, **kwargs))
 
     return create_test_env

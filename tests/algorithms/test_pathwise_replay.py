@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+import zipfile
 from functools import partial
 
 import numpy as np
@@ -137,12 +138,10 @@ def test_the_buffer_of_sb3s_ddpg_loads(tmp_path):
 def test_a_wrong_buffer_file_is_refused_and_the_buffer_kept(tmp_path):
     model = small().learn(10)
     small(Counter()).save_replay_buffer(tmp_path / "shape")
-    model.save_replay_buffer(tmp_path / "later")
-    later = pickle.loads((tmp_path / "later.pkl").read_bytes())
-    later.format_version += 1
-    (tmp_path / "later.pkl").write_bytes(pickle.dumps(later))
+    with zipfile.ZipFile(tmp_path / "later.pkl", "w") as later:
+        later.writestr("data", '{"format_version": 3}')
     (tmp_path / "list.pkl").write_bytes(pickle.dumps([]))
-    for name, message in [("shape", "1 actions.*and 2"), ("later", "version 2.*version 1"), ("list", "holds a list")]:
+    for name, message in [("shape", "1 actions.*and 2"), ("later", "version 3.*version 2"), ("list", "holds a list")]:
         with pytest.raises(ValueError, match=message):
             model.load_replay_buffer(tmp_path / name)
     assert model.replay_buffer.size() == 10

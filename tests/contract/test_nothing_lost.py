@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from stable_baselines3 import A2C
-from stable_baselines3.common import save_util
 
 from tests.contract.case import all_cases, for_cases
 from tests.probes import Probe, Recorder, same, snapshot, weights
@@ -29,10 +28,10 @@ def test_a_failed_save_keeps_the_old_file(case, tmp_path, monkeypatch):
         model.save(tmp_path / "model")
     del model.unpicklable
 
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(save_util.th, "save", full_disk)
+    monkeypatch.setattr(np.lib.format, "write_array", full_disk)
     with pytest.raises(OSError, match="No space"):
         model.save(tmp_path / "model.zip")
     assert os.listdir(tmp_path) == ["model.zip"]

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from sb3_ac_family import NPG
-from sb3_ac_family.core import files
-from sb3_ac_family.core.files import atomic_write
+from sb3_ac_family.files import atomic as files
+from sb3_ac_family.files.atomic import atomic_write
 
 # By path, because importing the package takes seconds.
 KILLED_WRITER = f"""

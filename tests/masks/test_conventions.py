@@ -115,7 +115,8 @@ def test_a_mask_that_allows_nothing_names_the_env_and_the_step(case):
         def draw(self, is_over=False):
             return super().draw(self.n_steps == 2)
 
-    env = make_vec_env(lambda makers=iter([Masked, Stuck]): case.adapt(next(makers)(Probe(action_space=THREE))), 2)
+    makers = iter([Masked, Stuck])
+    env = make_vec_env(lambda: case.adapt(next(makers)(Probe(action_space=THREE))), 2)
     with pytest.raises(ValueError, match="allows no action in env 1 at step 3"):
         case.model(env, **({"processes": False} if case.algorithm is A3C else {})).learn(64)
 

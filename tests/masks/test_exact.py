@@ -1,4 +1,4 @@
-"""Gradients, entropy, KL and Fisher matrix are those of the masked distribution, on states that allow different actions."""
+"""Gradients, entropy, KL and Fisher matrix are those of the masked distribution."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from scipy.special import softmax
 from sb3_contrib.common.maskable.distributions import make_masked_proba_distribution
+from scipy.special import softmax
 
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.envs import FiniteMDPVecEnv

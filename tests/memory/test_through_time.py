@@ -62,7 +62,7 @@ def test_a_sample_takes_whole_sequences():
 
 
 class Secret(gym.Env):
-    """Shows a coin and then nothing. The last of three actions pays 2 for naming the coin, and the first pays itself."""
+    """Shows a coin, then nothing. The first of three actions pays itself, and the last 2 for naming the coin."""
 
     observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
 

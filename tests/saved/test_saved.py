@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sb3_ac_family import NPG, PathwisePG
-from sb3_ac_family.core.saving import FORMAT_VERSION
+from sb3_ac_family.files.archive import FORMAT_VERSION
 from tests.probes import same, weights
 from tests.saved.write import CLASSES, FOLDER, describe, env_id
 
@@ -16,7 +16,7 @@ SOLVED = ("state_values", "q_values", "q_standard_errors")
 
 
 def test_every_class_has_a_file_in_the_present_format():
-    assert {path.stem for path in FOLDER.glob(f"format_{FORMAT_VERSION}/*.zip")} == CLASSES.keys()
+    assert {path.stem for path in FOLDER.glob(f"format_{FORMAT_VERSION}_json/*.zip")} == CLASSES.keys()
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -36,9 +36,10 @@ def test_a_model_opens_whole_and_goes_on_learning(path):
     assert not same(weights(model.learn(600, reset_num_timesteps=False)), before)
 
 
-def test_a_replay_buffer_opens_whole():
-    model = PathwisePG.load(FOLDER / "format_1" / "PathwisePG.zip")
-    model.load_replay_buffer(FOLDER / "format_1" / "PathwisePG.pkl")
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/PathwisePG.pkl")), ids=lambda path: path.parent.name)
+def test_a_replay_buffer_opens_whole(path):
+    model = PathwisePG.load(path.with_suffix(".zip"))
+    model.load_replay_buffer(path)
     buffer = model.replay_buffer
     assert buffer.size() == 300
     (cos, sin, speed), torque = buffer.observations[:, 0].T, 2 * buffer.actions[:, 0, 0]

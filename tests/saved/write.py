@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 import sb3_ac_family
-from sb3_ac_family.core.saving import FORMAT_VERSION
+from sb3_ac_family.files.archive import FORMAT_VERSION
 from tests.probes import snapshot
 
 FOLDER = Path(__file__).parent
@@ -40,7 +40,7 @@ def write(model, path):
 
 if __name__ == "__main__":
     for name, kind in CLASSES.items():
-        path = FOLDER / f"format_{FORMAT_VERSION}" / f"{name}.zip"
+        path = FOLDER / f"format_{FORMAT_VERSION}_json" / f"{name}.zip"
         if path.exists():
             continue
         options = {} if "MC" in name else {"policy_kwargs": {"net_arch": [4]}}
@@ -52,7 +52,7 @@ if __name__ == "__main__":
             model.save_replay_buffer(path.with_suffix(".pkl"))
     # Under a short time limit, the prediction classes also save the tails of their returns.
     for name in ("MCPrediction", "OffPolicyMCPrediction"):
-        path = FOLDER / f"format_{FORMAT_VERSION}_tails" / f"{name}.zip"
+        path = FOLDER / f"format_{FORMAT_VERSION}_json_tails" / f"{name}.zip"
         if not path.exists():
             env, target = gym.make(env_id(name), max_episode_steps=10), [[0.2, 0.3, 0.3, 0.2]] * 16
             write(CLASSES[name]("TabularPolicy", env, gamma=0.9, seed=0, target_policy=target).learn(15_000), path)

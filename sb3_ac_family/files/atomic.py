@@ -7,12 +7,13 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedWriter
+from io import BufferedIOBase, BufferedWriter
 from pathlib import Path
 
 if sys.platform != "win32":
     import fcntl
 
+File = str | Path | BufferedIOBase
 DRAFT_NAME = ".sb3-ac-{}.tmp"
 
 
@@ -40,6 +41,17 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+
+
+@contextmanager
+def safe_destination(path: File, suffix: str) -> Iterator[BufferedIOBase]:
+    """Open `path` for an atomic write, adding `suffix` where SB3 would. An open file is passed through."""
+    if not isinstance(path, str | os.PathLike):
+        yield path
+        return
+    target = Path(path)
+    with atomic_write(f"{target}.{suffix}" if suffix and not target.suffix else target) as file:
+        yield file
 
 
 @contextmanager

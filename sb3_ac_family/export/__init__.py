@@ -1,0 +1,1 @@
+"""The greedy policy as one graph, for ONNX Runtime and for `torch.export`."""

@@ -1,0 +1,59 @@
+"""Writing the graph as a file, with a free batch size."""
+
+import io
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+
+from sb3_ac_family.export.graph import Greedy
+from sb3_ac_family.export.inputs import RawInputs
+from sb3_ac_family.files.atomic import atomic_write
+from sb3_ac_family.maths.arrays import map_arrays
+from sb3_ac_family.spaces.observations import parts_of
+
+
+def export(policy: Any, space: spaces.Space, raw: RawInputs, path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"export writes a file whose name ends in .onnx or .pt2, not {path}")
+    if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise ImportError('To export ONNX, run: pip install "sb3-ac-family[onnx]". A .pt2 file needs nothing more.')
+    if raw.obstacle:
+        raise ValueError(f"The policy cannot be exported from raw observations, because its env has {raw.obstacle}.")
+    graph = Greedy(policy, space, raw).eval()
+    observations, named = graph.example()
+    batch = th.export.Dim("batch")
+    shapes = {"observation": map_arrays(lambda _: {0: batch}, observations)}
+    shapes |= {name: {int(name.startswith("state")): batch} for name in named}
+    # A user's policy class or gSDE may make one of torch's distributions, whose checks a graph cannot hold.
+    validates = getattr(th.distributions.Distribution, "_validate_args", True)
+    th.distributions.Distribution.set_default_validate_args(False)
+    try:
+        with th.no_grad():
+            program = th.export.export(graph, (observations,), named, dynamic_shapes=shapes)
+    finally:
+        th.distributions.Distribution.set_default_validate_args(validates)
+    if suffix == ".pt2":
+        th.export.save(program, buffer := io.BytesIO())
+        content = buffer.getvalue()
+    else:
+        outputs = ["action", *(f"next_{name}" for name in named if name.startswith("state"))]
+        inputs = [*_observation_names(space, taken={*named, *outputs}), *named]
+        with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
+            onnx: Any = th.onnx.export(
+                program, input_names=inputs, output_names=outputs, dynamic_shapes=shapes, verbose=False
+            )
+        for value in (value for node in onnx.model.graph for value in node.outputs if value.name in inputs):
+            value.name += ":inner"  # A Dict's key, such as "view", may be the name of an operation too.
+        content = onnx.model_proto.SerializeToString()
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _observation_names(space: spaces.Space, taken: set[str]) -> list[str]:
+    names = [key if isinstance(key, str) and key not in taken else f"observation_{key}" for key in parts_of(space)]
+    return names or ["observation"]

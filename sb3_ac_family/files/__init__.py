@@ -1,0 +1,1 @@
+"""Saved files: written whole or not at all, and read without running anything that they hold."""
