@@ -46,6 +46,9 @@ nav:
       - algorithms/off-policy-mc-control.md
   - Guides:
       - defaults.md
+      - batched.md
+      - masks-and-memory.md
+      - saving.md
       - zoo.md
       - comparing.md
       - exact.md

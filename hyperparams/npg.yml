@@ -4,7 +4,6 @@ default: &default
   policy: MlpPolicy
   n_timesteps: 1000000
   n_envs: 4
-  n_steps: 512
 
 # The same, with the budget that each needs.
 CartPole-v1: &short

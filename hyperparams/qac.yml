@@ -4,7 +4,6 @@ default:
   policy: MlpPolicy
   n_timesteps: 300000
   n_envs: 8
-  n_steps: 32
 
 # The zoo's preprocessing for Atari games. The rest is not tuned.
 atari:

@@ -4,7 +4,6 @@ default:
   policy: MlpPolicy
   n_timesteps: 600000
   n_envs: 4
-  n_steps: 128
 
 # The zoo's preprocessing for Atari games. The rest is not tuned.
 atari:

@@ -85,7 +85,7 @@ def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
             raise ValueError(f"{_source(manager)}: {error}") from error
         if is_shipped and name == "default":
             fitted = fit_to_observations(entry, _observation_space(manager, entry))
-            if changes := {key: value for key, value in fitted.items() if key not in given and value != entry[key]}:
+            if changes := {key: value for key, value in fitted.items() if key not in given and value != entry.get(key)}:
                 print(f"Changed to suit the observations: {changes}")
             entry |= changes
         manager.sb3_ac_entry = deepcopy(entry) if manager.optimize_hyperparameters else dict(entry)

@@ -1,9 +1,12 @@
 import argparse
+import runpy
+import sys
 
 import gymnasium as gym
 import numpy as np
 import optuna
 import pytest
+import torch as th
 import yaml
 from gymnasium import spaces
 from rl_zoo3 import exp_manager
@@ -13,6 +16,7 @@ from rl_zoo3.utils import ALGOS
 from sb3_ac_family import register
 from sb3_ac_family.zoo import ALGORITHMS
 from sb3_ac_family.zoo.entries import hyperparams_path
+from tests.masks.tasks import Masked
 from tests.probes import Probe
 
 register()
@@ -67,6 +71,37 @@ def test_the_default_entry_fits_any_observations(key, space, tmp_path, monkeypat
     model = build(tmp_path, key, spec.id, hyperparams={"n_envs": 2})
     assert model.predict(model.env.reset())[0].shape == (2,)
     model.env.step(np.zeros(2, int))
+
+
+@pytest.mark.parametrize("key", ["npg", "reinforce", "qac", "ac_lambda", "a3c"])
+@pytest.mark.parametrize(
+    ("task", "shape"), [("ALE/Pong-v5", (4, 84, 84)), ("MiniGrid-Empty-5x5-v0", (3, 7, 7)), ("Minatar-v0", (10, 10, 4))]
+)
+def test_the_entries_run_games_and_grids(key, task, shape, tmp_path, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Minatar-v0", "minatar.gym:BaseEnv", kwargs={"game": "breakout"})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    model = build(tmp_path, key, task, hyperparams={"n_envs": 1} | ({} if key == "ac_lambda" else {"n_steps": 4}))
+    assert model.observation_space.shape == shape
+    assert any(isinstance(part, th.nn.Conv2d) for part in model.learn(4).policy.modules())
+
+
+def test_training_and_enjoying_keep_to_masks_and_trust_the_run_folder(tmp_path, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Own-v0", lambda: Masked(Probe(VECTOR, spaces.Discrete(3))))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    monkeypatch.chdir(tmp_path)
+    entry = (
+        "policy: MlpLstmPolicy, n_timesteps: 64, n_steps: 32, policy_kwargs: 'dict(activation_fn=lambda: nn.ELU(2))'"
+    )
+    (tmp_path / "own.yml").write_text(f"Own-v0: {{{entry}}}")
+    for command in (
+        "train -conf own.yml --eval-freq 32 --save-freq 40",
+        "enjoy -f logs -n 40 --no-render --stochastic --load-last-checkpoint",
+        "train -conf own.yml -i logs/npg/Own-v0_1/Own-v0.zip",
+    ):
+        module, *words = command.split()
+        monkeypatch.setattr(sys, "argv", [module, "--algo", "npg", "--env", spec.id, *words])
+        runpy.run_module(f"rl_zoo3.{module}", run_name="__main__")
+    assert (tmp_path / "logs" / "npg" / "Own-v0_2" / "Own-v0.zip").exists()
 
 
 def test_conf_and_params_win(tmp_path):
