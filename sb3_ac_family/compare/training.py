@@ -16,7 +16,6 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from rl_zoo3.exp_manager import ExperimentManager
-from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
@@ -84,7 +83,7 @@ class RunManager(ExperimentManager):
         sees_states = not (
             self.frame_stack or self.vec_env_wrapper or hasattr(model.get_vec_normalize_env(), "obs_rms")
         )
-        if self.experiment.optimum is None or not sees_states or isinstance(model, RecurrentPPO):
+        if self.experiment.optimum is None or not sees_states or hasattr(model.policy, "lstm_actor"):
             return None
         env = self.experiment.spec.make(**self.eval_env_kwargs)
         with closing(self.env_wrapper(env) if self.env_wrapper else env) as wrapped:

@@ -107,7 +107,13 @@ class Constructed(Saveable):
             env = BoundedMonitor(env)
         if isinstance(env, gym.Env):
             env = QuickVecEnv(env)
-        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if wrapped is not env and isinstance(wrapped.unwrapped, GymVecEnv) and wrapped.unwrapped.transposed:
+            raise ValueError(
+                f"SB3 would take the channels of {env.observation_space} for its height. Stack the frames of so small "
+                "an image on a DummyVecEnv, where the channels come last."
+            )
+        return wrapped
 
     def _setup_model(self) -> None:
         """Check the settings, which `load` writes without a check, and build the model."""
@@ -172,6 +178,7 @@ class Constructed(Saveable):
         if isinstance(simulator, GymVecEnv) and env is simulator.vector_env:
             env = simulator  # It knows how far the episodes have got.
         super().set_env(env, force_reset)
+        self._reset_marks = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""

@@ -39,6 +39,8 @@ class GymVecEnv(BatchedVecEnv):
         self._mode, self._mode_is_assumed = AutoresetMode(stated or AutoresetMode.NEXT_STEP), not stated
         if self._mode is AutoresetMode.NEXT_STEP and type(self.vector_env) in (SyncVectorEnv, AsyncVectorEnv):
             self._mode = AutoresetMode.DISABLED  # These can reset single envs at once, and then spend no step on it.
+        self._contradicts: Any = False
+        self.has_monitors = self._members_have("get_episode_rewards")
         space = env.single_observation_space
         self.transposed = [key for key, part in _parts(space).items() if _has_channels_last(part)]
         parts = {key: VecTransposeImage.transpose_space(_parts(space)[key]) for key in self.transposed}
@@ -51,7 +53,9 @@ class GymVecEnv(BatchedVecEnv):
     def _begin(self) -> tuple[Any, Info]:
         if any(options != self._options[0] for options in self._options):
             raise ValueError("A vector env takes one set of options for all its envs, not one for each.")
-        observations, info = self.vector_env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        # SB3 draws seeds of 32 bits, and ALE takes only those that leave the sign bit free.
+        seed = self._seeds[0] and self._seeds[0] % (2**31 - self.num_envs)
+        observations, info = self.vector_env.reset(seed=seed, options=self._options[0] or None)
         first = leaves(observations)[0]
         self.tensor_device = first.device if isinstance(first, th.Tensor) else None
         if len(first) != self.num_envs or not isinstance(info, dict):
@@ -69,7 +73,9 @@ class GymVecEnv(BatchedVecEnv):
         last, final_info, reset_info = observations, info, info
         if self._mode is AutoresetMode.NEXT_STEP:
             idle = namespace(ends).zeros_like(ends) if self.resting is None else self.resting
-            self._check_assumed_mode(idle, self._own(rewards), ends, info)
+            if self._mode_is_assumed:
+                is_busy = (idle & (ends | (self._own(rewards).reshape(-1) != 0))).any()
+                self._contradicts = self._contradicts | is_busy | ("final_obs" in info)
             ends = ends & ~idle
         elif self._mode is AutoresetMode.SAME_STEP:
             last, final_info = self._last(info, ends, observations), info.get("final_info", info)
@@ -80,8 +86,8 @@ class GymVecEnv(BatchedVecEnv):
         rewards = as_rewards(self._own(rewards), idle)
         return BatchStep(observations, rewards, ends, ends & ~terminated, last, info, final_info, reset_info, idle)
 
-    def _check_assumed_mode(self, idle: Array, rewards: Array, ends: Array, info: Info) -> None:
-        if self._mode_is_assumed and ("final_obs" in info or (idle & (ends | (rewards.reshape(-1) != 0))).any()):
+    def verify(self) -> None:
+        if self._mode_is_assumed and self._contradicts:
             raise ValueError(
                 f"{self.vector_env} states no autoreset mode, and does not follow Gymnasium's default, next-step. "
                 "Set its metadata['autoreset_mode'], or pass GymVecEnv(env, autoreset_mode='SameStep')."
@@ -154,12 +160,22 @@ class GymVecEnv(BatchedVecEnv):
             raise NotImplementedError(f"{self.vector_env} has no single envs to set {attr_name} on.")
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        if method_name == "action_masks" and self.masks_at_once:
-            return list(np.asarray(on_host(self.masks_at_once()))[list(self._get_indices(indices))])
+        if method_name == "action_masks":
+            return self._masks_by_env(indices)
         if self._members_have(method_name):
             return self._of_members(indices, method_name, *args, **kwargs)
         result = self.get_attr(method_name, 0)[0](*args, **kwargs)
         return [result for _ in self._get_indices(indices)]
+
+    def _masks_by_env(self, indices: VecEnvIndices) -> list[Any]:
+        """An env that is about to be reset ignores its action, and its last state may allow none."""
+        if not self.masks_at_once:
+            masks = self._of_members(None, "action_masks")
+        elif isinstance(masks := on_host(self.masks_at_once()), tuple):
+            masks = np.concatenate(masks, axis=1)
+        resting = np.zeros(self.num_envs, bool) if self.resting is None else on_host(self.resting)
+        rows = {env: np.hstack(masks[env]) != 0 for env in self._get_indices(indices)}
+        return [row | resting[env] for env, row in rows.items()]
 
     @property
     def masks_at_once(self) -> Any:

@@ -12,7 +12,7 @@ import torch as th
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from sb3_ac_family.maths.arrays import Array, copied, namespace, on_device, on_host, precise, take
+from sb3_ac_family.maths.arrays import Array, copied, like, namespace, on_device, on_host, precise, take
 
 Info = dict[Any, Any]
 """As in Gymnasium's vector envs: an array under each key, and under "_key" the envs that have one."""
@@ -68,6 +68,8 @@ class BatchedVecEnv(VecEnv):
 
     tensor_device: th.device | None = None
     """Where the simulator's tensors are, or None if it returns NumPy arrays. It is known after a reset."""
+    has_monitors = False
+    """Whether the envs report their own episodes, so that an end without a report is only that of a life."""
     latest: BatchStep | None = None
     _returns: Any = 0.0
     _lengths: Any = 0
@@ -87,7 +89,7 @@ class BatchedVecEnv(VecEnv):
     def reset(self) -> Any:
         self.latest, self._returns, self._lengths = None, 0.0, 0
         observations, info = on_host(self._begin())
-        self.reset_infos = rows_of(info, range(self.num_envs))
+        self.reset_infos = rows_of(info, range(self.num_envs), self.num_envs)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -99,16 +101,27 @@ class BatchedVecEnv(VecEnv):
         returns = self._returns + step.rewards
         lengths = self._lengths + (xp.ones_like(ends) if step.idle is None else ~step.idle)
         self._returns, self._lengths = returns * ~ends, lengths * ~ends
-        if isinstance(own := final.get("episode"), dict) and "_episode" in final and "r" in own:
-            returns = xp.where(final["_episode"], own["r"], returns)  # Counted beneath wrappers that change rewards.
+        reported = ends & False if self.has_monitors else ends
+        for info in (step.info, final):
+            if isinstance(own := info.get("episode"), dict) and "_episode" in info and {"r", "l"} <= own.keys():
+                # They were counted beneath any wrapper that changes the rewards, or ends episodes at a lost life.
+                # Gymnasium's wrapper starts all its counts again when one env is reset, and then has too few steps.
+                present, total, length = (like(part, returns) for part in (info["_episode"], own["r"], own["l"]))
+                present = present & ends & (length >= lengths)
+                returns, lengths = xp.where(present, total, returns), xp.where(present, length, lengths)
+                reported = reported | present
         successes = xp.full_like(lengths, -1)
         if (given := final.get("is_success")) is not None:
-            successes = xp.where(final.get("_is_success", ends), 1 * (given != 0), successes)
-        step.totals = Totals(ends, returns, lengths, successes)
+            present, given = (like(part, returns) for part in (final.get("_is_success", ends), given != 0))
+            successes = xp.where(present, 1 * given, successes)
+        step.totals = Totals(reported, returns, lengths, successes)
         if step.idle is not None and self.latest:
             step.previous = replace(self.latest, previous=None)
         self.latest = step
         return step
+
+    def verify(self) -> None:
+        """Raise for whatever was found wrong on the device. It waits for the device, so `advance` does not call it."""
 
     @property
     def resting(self) -> Array | None:
@@ -120,19 +133,30 @@ class BatchedVecEnv(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self.advance(self._actions).on_host()
+        self.verify()
         return step.observations, step.rewards, step.dones.copy(), self.infos(step)
 
     def infos(self, step: BatchStep) -> list[dict[str, Any]]:
         """SB3's dicts for a step. It brings `reset_infos` up to date too."""
         step = step.on_host()
-        infos, done = rows_of(step.info, range(self.num_envs)), np.flatnonzero(step.dones).tolist()
+        infos, done = rows_of(step.info, range(self.num_envs), self.num_envs), np.flatnonzero(step.dones).tolist()
         closing = step.previous or step
         if done and closing.totals:
             episodes = self.episode_infos(Totals(*take(tuple(closing.totals), done)))
-            rows = zip(done, rows_of(closing.final_info, done), episodes, rows_of(step.reset_info, done), strict=True)
+            rows = zip(
+                done,
+                rows_of(closing.final_info, done, self.num_envs),
+                episodes,
+                rows_of(step.reset_info, done, self.num_envs),
+                strict=True,
+            )
             last = None if closing.last is None else copied(take(closing.last, done))
             for row, (env, final, episode, first) in enumerate(rows):
-                infos[env] = episode | final | {"TimeLimit.truncated": bool(closing.truncated[env])}
+                infos[env] = (
+                    (episode if closing.totals.ends[env] else {})
+                    | final
+                    | {"TimeLimit.truncated": bool(closing.truncated[env])}
+                )
                 if last is not None:
                     infos[env]["terminal_observation"] = take(last, row)
                 self.reset_infos[env] = first
@@ -151,16 +175,16 @@ class BatchedVecEnv(VecEnv):
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
 
-def rows_of(info: Info, envs: Sequence[int]) -> list[dict[str, Any]]:
-    """A dict for each of these envs."""
+def rows_of(info: Info, envs: Sequence[int], n_envs: int) -> list[dict[str, Any]]:
+    """A dict for each of these envs. What has no entry for each of the `n_envs` goes into every one."""
     rows: list[dict[str, Any]] = [{} for _ in envs]
     for key, column in info.items():
         if key in NOT_PASSED_ON or (str(key).startswith("_") and key[1:] in (*info, *NOT_PASSED_ON)):
             continue
         if isinstance(column, dict):
-            values = rows_of(column, envs)
+            values = rows_of(column, envs, n_envs)
         else:
-            values = list(column[list(envs)]) if getattr(column, "ndim", 0) else [column] * len(envs)
+            values = list(column[list(envs)]) if getattr(column, "shape", ())[:1] == (n_envs,) else [column] * len(envs)
         present = info.get(f"_{key}")
         for row, env, value in zip(rows, envs, values, strict=True):
             if present is None or present[env]:

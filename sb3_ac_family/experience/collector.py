@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ac_family import checks
 from sb3_ac_family.checks import Flag
 from sb3_ac_family.declarations import Declared, setting, state
+from sb3_ac_family.envs.vectorized import BatchedVecEnv
 from sb3_ac_family.experience.locals import is_real, show
 from sb3_ac_family.experience.masks import MaskReader
 from sb3_ac_family.experience.normalization import raw_rewards
@@ -57,6 +58,9 @@ class Collector(Declared, BaseAlgorithm):
     """The `Totals` of steps of tensors."""
     _left_at: Any = state(None)
     """The `_last_obs` that the collector left. Any other means that someone else has reset the env."""
+
+    _reset_marks: tuple | None = state(None)
+    """What the env held after the last reset that the collector knows of."""
 
     @abstractmethod
     def _actor(self) -> Actor:
@@ -116,6 +120,8 @@ class Collector(Declared, BaseAlgorithm):
             if is_watched:
                 go_on = self._show(callback, step, actions, masks, taken)
             self._keep(step)
+            if is_watched and not actor and self._was_reset_unseen(env):
+                self._last_obs = env.reset()  # type: ignore[assignment]
             observations, taken = step.observations, taken + 1
         if device is not None:
             self._review()
@@ -170,7 +176,8 @@ class Collector(Declared, BaseAlgorithm):
         steps, totals, self._uncounted = self.trajectory, list(self._uncounted), ()
         if not totals:
             return
-        assert self.env is not None
+        assert isinstance(self.env, BatchedVecEnv)
+        self.env.verify()
         checks.require_finite("observation", take(steps.all_observations, slice(steps.pos + 1)))
         checks.require_finite("reward", steps.rewards[: steps.pos])
         unknown = [flags for flags, last in steps.cut_off.values() if last is None]
@@ -182,7 +189,7 @@ class Collector(Declared, BaseAlgorithm):
         if "forbidden" in steps.notes and (reader := self._reader(self.env)):
             masks = ~merge_envs(steps.notes["forbidden"][: steps.pos])
             reader.layout.require_options(masks, partial(self._place, steps_back=steps.pos))
-        self._count_episodes(*finished_episodes(self.env, totals, self._stats_window_size))  # type: ignore[arg-type]
+        self._count_episodes(*finished_episodes(self.env, totals, self._stats_window_size))
 
     def _place(self, row: int, steps_back: int = 0) -> str:
         later, env = divmod(row, self.n_envs)
@@ -201,14 +208,22 @@ class Collector(Declared, BaseAlgorithm):
 
     def _follow_resets(self, env: VecEnv) -> None:
         """Reset the env if that is due. If anyone has done so since the last step, begin new episodes."""
-        if self._last_obs is None:
+        if self._last_obs is None or self._was_reset_unseen(env):
             self._last_obs = env.reset()  # type: ignore[assignment]
+        self._reset_marks = _reset_marks(env)
         if self._last_obs is not self._left_at:
             checks.require_finite("observation", self._last_obs)
             self._last_episode_starts, self._uncounted, self._step_under_way = np.ones(env.num_envs, bool), (), None
             self._masks = reader.after_reset() if (reader := self._reader(env)) else None
             self._on_env_reset()
             self._left_at = self._last_obs
+
+    def _was_reset_unseen(self, env: VecEnv) -> bool:
+        """As when the model was evaluated on this very env. `_last_obs` and its masks are then of another state."""
+        if self._reset_marks is None or self._last_obs is not self._left_at:
+            return False
+        (simulator, seeds, options), (then, *marks) = _reset_marks(env), self._reset_marks
+        return simulator is then and seeds is not marks[0] and options is not marks[1]
 
     def _note_episode_ends(self, step: Any) -> None:
         truncated = step.truncated()
@@ -248,3 +263,9 @@ class Collector(Declared, BaseAlgorithm):
                 last = convert(last, env) if convert else last
                 batch = map_arrays(lambda rows, one, env=env: written(rows, env, one), batch, last)
         return batch
+
+
+def _reset_marks(env: VecEnv) -> tuple:
+    """SB3 counts no resets, but each one replaces both of these lists. Without them, no reset is noticed."""
+    simulator = env.unwrapped
+    return simulator, getattr(simulator, "_seeds", None), getattr(simulator, "_options", None)

@@ -32,7 +32,7 @@ def last_observations_copied(env: VecEnv) -> Iterator[None]:
     simulator = env.unwrapped
     has_arrays = not isinstance(simulator.observation_space, spaces.Discrete)
     if has_arrays and isinstance(simulator, SubprocVecEnv):
-        simulator.set_attr("copies_last_observation", _OnArrival())
+        simulator.set_attr("copies_last_observation", InWorker(_guard))
     inner = simulator.envs if has_arrays and isinstance(simulator, DummyVecEnv) else []
     own_steps = [(member, vars(member).get("step")) for member in inner]
     for member in inner:
@@ -46,17 +46,24 @@ def last_observations_copied(env: VecEnv) -> Iterator[None]:
                 vars(member)["step"] = own_step
 
 
-class _OnArrival:
+class InWorker:
     """`SubprocVecEnv` has no call that runs a function on its envs. Unpickling this in its worker does that."""
 
+    def __init__(self, function: Callable[[gym.Env], Any]) -> None:
+        self.function = function
+
     def __reduce__(self) -> tuple:
-        return _guard_the_workers_env, ()
+        return _on_the_workers_env, (self.function,)
 
 
-def _guard_the_workers_env() -> bool:
+def _on_the_workers_env(function: Callable[[gym.Env], Any]) -> Any:
     frame = inspect.currentframe()
     while frame and not isinstance(frame.f_locals.get("env"), gym.Env):
         frame = frame.f_back
-    if frame and not isinstance((env := frame.f_locals["env"]).step, CopyingStep):
+    return frame and function(frame.f_locals["env"])
+
+
+def _guard(env: Any) -> bool:
+    if not isinstance(env.step, CopyingStep):
         env.step = CopyingStep(env.step)
-    return frame is not None
+    return True

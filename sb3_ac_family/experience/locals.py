@@ -1,6 +1,6 @@
 """What callbacks see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
@@ -25,6 +25,12 @@ class Locals(dict):
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or name in self._offered()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*super().__iter__(), *self.deferred]))
+
+    def keys(self) -> Any:
+        return dict.fromkeys(self).keys()
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 (this is `get`)

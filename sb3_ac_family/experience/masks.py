@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
 from operator import contains
@@ -9,7 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -17,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.envs.vectorized import BatchedVecEnv, Info
+from sb3_ac_family.experience.last_observation import InWorker
 from sb3_ac_family.experience.steps import BatchedStep, Step, is_bare
 from sb3_ac_family.maths.arrays import Array, like, namespace, on_device, on_host, select
 from sb3_ac_family.spaces.masks import MASKABLE, MaskLayout
@@ -65,7 +67,7 @@ class MaskReader:
         if (masks := info.get("action_mask")) is None:
             return None
         if getattr(masks, "dtype", None) == np.dtype(object):
-            return self.layout.from_each(masks)
+            return self.layout.from_each(list(masks))
         masks = self.layout.rows(masks, self.env.num_envs)
         return masks | ~info["_action_mask"][:, None] if "_action_mask" in info else masks
 
@@ -85,13 +87,26 @@ def _method_of(env: VecEnv, layout: MaskLayout) -> Callable[[], Array] | None:
     if isinstance(env, GymVecEnv) and is_bare(env) and env.masks_at_once:
         return lambda: layout.rows(env.masks_at_once(), env.num_envs)
     with suppress(NotImplementedError):  # A hand-written VecEnv may leave out what SB3's own algorithms never call.
-        # To fetch a method from another process would pickle its env.
-        is_remote = isinstance(env.unwrapped, SubprocVecEnv | GymVecEnv)
-        if env.has_attr("action_masks") and (is_remote or callable(env.get_attr("action_masks", 0)[0])):
+        if env.has_attr("action_masks") and _is_method(env):
             return lambda: layout.from_each(env.env_method("action_masks"))
     if callable(own := getattr(env, "action_masks", None)):
         return lambda: layout.rows(own(), env.num_envs)
     return None
+
+
+def _is_method(env: VecEnv) -> bool:
+    """To fetch `action_masks` from another process would pickle its env, so that process is asked."""
+    simulator = env.unwrapped
+    if isinstance(simulator, SubprocVecEnv):
+        simulator.set_attr("has_mask_method", InWorker(_has_mask_method), 0)
+        return simulator.get_attr("has_mask_method", 0)[0]
+    if isinstance(simulator, GymVecEnv) and isinstance(simulator.vector_env.unwrapped, AsyncVectorEnv):
+        return True  # It calls what can be called.
+    return callable(env.get_attr("action_masks", 0)[0])
+
+
+def _has_mask_method(env: gym.Env) -> bool:
+    return callable(env.get_wrapper_attr("action_masks"))
 
 
 # A loop that was written without masks passes only observations from the env to `predict`. These take the masks along.
@@ -111,6 +126,21 @@ class DictWithMasks(CarriesMasks, dict): ...
 
 
 class TupleWithMasks(CarriesMasks, tuple): ...
+
+
+@dataclass
+class StandIn:
+    """Takes the place of a method of `env`. A copy or a pickle of the env gets the plain method back."""
+
+    env: VecEnv
+    name: str
+    function: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        return self.function()
+
+    def __reduce__(self) -> tuple:
+        return getattr, (self.env, self.name)
 
 
 def attached_masks(observations: Any) -> np.ndarray | None:
@@ -143,7 +173,8 @@ def attach_masks(env: VecEnv) -> Callable[[], None]:
         del vars(env)["step_wait"], vars(env)["reset"]
         vars(env).update(own)
 
-    vars(env).update(step_wait=step_wait, reset=lambda: carrying(reset(), lambda: reader().after_reset()))
+    vars(env)["step_wait"] = StandIn(env, "step_wait", step_wait)
+    vars(env)["reset"] = StandIn(env, "reset", lambda: carrying(reset(), lambda: reader().after_reset()))
     return undo
 
 

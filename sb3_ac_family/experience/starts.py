@@ -63,7 +63,7 @@ class RandomStarts:
         simulator = self.venv.unwrapped
         if isinstance(simulator, FiniteMDPVecEnv):
             info = simulator.restart(envs, self._states[picks])
-            return simulator.mdp.cells[self._states[picks]], rows_of(info, range(len(envs)))
+            return simulator.mdp.cells[self._states[picks]], rows_of(info, range(len(envs)), len(envs))
         if self._edits_state:
             self.venv.env_method("reset", indices=envs[~was_reset[envs]].tolist())
         starts = [self._start(env, self._states[pick], rng) for env, pick in zip(envs.tolist(), picks, strict=True)]

@@ -77,7 +77,9 @@ class BatchedStep(Step):
 
     def episode_infos(self, most: int) -> Infos:
         assert self.batch.totals
-        return self.simulator.episode_infos(Totals(*take(tuple(self.batch.totals), self.ends.nonzero()[0][-most:])))
+        return self.simulator.episode_infos(
+            Totals(*take(tuple(self.batch.totals), self.batch.totals.ends.nonzero()[0][-most:]))
+        )
 
     def transition_infos(self, whole: bool) -> Infos:
         infos, last = list(self.infos()) if whole else [{}] * len(self.ends), self.last_batch()
@@ -104,6 +106,8 @@ def stepper(env: VecEnv, keeps_tensors: bool) -> Callable[[Array], Step]:
 
     def directly(actions: Array) -> Step:
         batch = simulator.advance(copied(actions))
+        if not keeps_tensors:
+            simulator.verify()
         return BatchedStep(simulator, batch if keeps_tensors else batch.on_host())
 
     def through_wrappers(actions: Array) -> Step:

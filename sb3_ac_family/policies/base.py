@@ -61,6 +61,8 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         extractor = super().make_features_extractor()
+        if isinstance(extractor.features_dim, np.integer):  # torch's LSTM takes only Python's.
+            extractor._features_dim = int(extractor.features_dim)
         # Any other extractor may rely on the observations' own units.
         if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor, CombinedWithGrids):
             return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)

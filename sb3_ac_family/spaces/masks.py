@@ -26,6 +26,8 @@ class MaskLayout:
 
     def rows(self, masks: Any, n_rows: int) -> Array:
         """Masks in any usual form as booleans, with a row for each observation."""
+        if isinstance(masks, tuple) and all(getattr(part, "ndim", 0) == 2 for part in masks):  # A batch for each group.
+            masks = namespace(masks[0]).concatenate(masks, axis=1)
         if not hasattr(masks, "dtype") or masks.dtype == object:
             masks = _flat(masks)
         if (size := np.prod(masks.shape) if masks.ndim != 1 else len(masks)) != n_rows * self.width:

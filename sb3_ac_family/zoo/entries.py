@@ -24,11 +24,13 @@ def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space, 
     Only this package's `CnnPolicy` takes small grids.
     """
     entry = dict(entry)
-    if is_ours and entry.get("policy") == "MlpPolicy":
-        if _is_minigrids(observation_space) and "env_wrapper" not in entry:
-            return entry | {"env_wrapper": "minigrid.wrappers.ImgObsWrapper", "policy": "CnnPolicy"}
-        if is_grid(observation_space) and observation_space.dtype in (bool, np.uint8):
-            entry["policy"] = "CnnPolicy"
+    is_plain = is_ours and entry.get("policy") == "MlpPolicy"
+    if is_ours and _is_minigrids(observation_space) and "env_wrapper" not in entry:
+        return (
+            entry | {"env_wrapper": "minigrid.wrappers.ImgObsWrapper"} | ({"policy": "CnnPolicy"} if is_plain else {})
+        )
+    if is_plain and is_grid(observation_space) and observation_space.dtype in (bool, np.uint8):
+        entry["policy"] = "CnnPolicy"
     is_dict = isinstance(observation_space, spaces.Dict)
     if entry.get("policy") == "MlpPolicy" and (is_dict or is_image_space(observation_space)):
         entry["policy"] = "MultiInputPolicy" if is_dict else "CnnPolicy"

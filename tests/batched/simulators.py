@@ -32,15 +32,15 @@ class Opaque(gym.vector.VectorWrapper):
 class Tensors(gym.vector.VectorWrapper):
     """Its own conversions go through DLPack, which a test that counts the product's does not see."""
 
-    def __init__(self, env, device="cpu"):
+    def __init__(self, env, device="cpu", with_infos=True):
         super().__init__(env)
-        self.device = device
+        self.device, self.with_infos = device, with_infos
 
     def tensors(self, answer):
         def convert(array):
             return th.as_tensor(array, device=self.device) if array.dtype != object else array
 
-        return map_arrays(convert, answer)
+        return map_arrays(convert, answer) if self.with_infos else (*map_arrays(convert, answer[:-1]), answer[-1])
 
     def reset(self, *, seed=None, options=None):
         options = options and {"reset_mask": np.from_dlpack(options["reset_mask"].cpu())}

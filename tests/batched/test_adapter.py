@@ -9,9 +9,11 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 
 from sb3_ac_family import A3C, NPG, GymVecEnv, MCControl, MCExploringStarts, PathwisePG, QActorCritic
 from sb3_ac_family.core import construction
@@ -165,3 +167,39 @@ def test_auto_chooses_the_device_by_the_work(width, n_envs, wants_gpu, monkeypat
 def test_the_one_liner_learns_on_many_envs(kind):
     model = kind("MlpPolicy", gym.make_vec("CartPole-v1", 256), seed=0).learn()
     assert evaluate_policy(model, GymVecEnv(gym.make_vec("CartPole-v1", 8)), 8)[0] > 400
+
+
+@each_mode
+@pytest.mark.parametrize("tensors", [False, True])
+def test_episodes_that_gymnasium_counts_are_logged_in_its_units(mode, tensors):
+    env = RecordEpisodeStatistics(
+        simulator([partial(Clock, length=5), partial(Probe, spaces.Discrete(6), length=7, reward=lambda *_: 1)], mode)
+    )
+    env = env if mode is AutoresetMode.DISABLED else TransformReward(env, lambda rewards: rewards / 10)
+    model = NPG("MlpPolicy", Tensors(env, with_infos=False) if tensors else env, n_steps=32).learn(1)
+    assert {(info["r"], info["l"]) for info in model.ep_info_buffer} == {(5, 5), (7, 7)}
+
+
+def test_the_end_of_a_life_is_no_episode():
+    class Lives(gym.Wrapper):
+        def reset(self, **options):
+            return (self.unwrapped.time, {}) if getattr(self.unwrapped, "time", 0) % 6 else self.env.reset(**options)
+
+        def step(self, action):
+            observation, reward, _, truncated, info = self.env.step(action)
+            return observation, reward, observation % 2 == 0, truncated, info
+
+    model = NPG("MlpPolicy", gym.vector.SyncVectorEnv([lambda: Lives(Monitor(Clock(length=6)))]), n_steps=12).learn(1)
+    assert [(info["r"], info["l"]) for info in model.ep_info_buffer] == [(6, 6)] * 2
+    assert evaluate_policy(model, model.get_env(), 2) == (6, 0)
+
+
+def test_an_info_that_is_not_by_env_goes_to_each():
+    class Summary(TorchCartPole):
+        def step(self, actions):
+            *answer, info = super().step(actions)
+            return *answer, info | {"mean": answer[0].mean(0)}
+
+    steps = Recorder(lambda callback: dict(callback.locals)["infos"][7]["mean"].shape)
+    NPG("MlpPolicy", Summary(8), n_steps=2).learn(1, steps)
+    assert steps.seen == [(4,)] * 2

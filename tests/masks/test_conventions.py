@@ -10,12 +10,22 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
-from stable_baselines3.common.callbacks import EvalCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-from sb3_ac_family import A3C, NPG, REINFORCE, MCExploringStarts, MCPrediction, PathwisePG, exact_return, with_masks
+from sb3_ac_family import (
+    A3C,
+    NPG,
+    REINFORCE,
+    GymVecEnv,
+    MCExploringStarts,
+    MCPrediction,
+    PathwisePG,
+    exact_return,
+    with_masks,
+)
 from sb3_ac_family.envs import FiniteMDPVecEnv, TorchCartPole
 from tests.batched.simulators import Tensors, each_mode, simulator
 from tests.contract.case import for_cases, from_rollouts
@@ -25,6 +35,7 @@ from tests.networks import ACTION_KINDS, VECTOR, randomize
 from tests.probes import Probe, Recorder
 
 THREE = spaces.Discrete(3, start=-1)
+ONE_PROCESS = {A3C: {"processes": False}}
 discrete = for_cases(lambda case: case.takes(THREE))
 both_conventions = pytest.mark.parametrize("mask", [by_info, by_method])
 
@@ -118,7 +129,7 @@ def test_a_mask_that_allows_nothing_names_the_env_and_the_step(case):
     makers = iter([Masked, Stuck])
     env = make_vec_env(lambda: case.adapt(next(makers)(Probe(action_space=THREE))), 2)
     with pytest.raises(ValueError, match="allows no action in env 1 at step 3"):
-        case.model(env, **({"processes": False} if case.algorithm is A3C else {})).learn(64)
+        case.model(env, **ONE_PROCESS.get(case.algorithm, {})).learn(64)
 
 
 def test_the_same_from_tensors():
@@ -194,3 +205,47 @@ def test_an_env_that_begins_to_mask_in_mid_episode():
     model.update = lambda episodes: seen.append(episodes.observations["forbidden"].sum(axis=1).tolist()) or {}
     model.learn(12)
     assert seen == [[0] * 6 + [1] * 4]
+
+
+@discrete
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_evaluation_on_the_training_env_leaves_no_stale_mask(case, vector):
+    if vector and case.algorithm is A3C:
+        pytest.skip("it takes no vector env")
+    make = [lambda: masked(case, by_info, length=9)] * 8
+    model = case.model(
+        SyncVectorEnv(make) if vector else make_vec_env(make[0], 8), **ONE_PROCESS.get(case.algorithm, {})
+    )
+    model.learn(200, EvalCallback(model.get_env(), eval_freq=11, n_eval_episodes=8, verbose=0))
+    evaluate_policy(model, with_masks(model.get_env()), 8)
+    assert model.learn(24, reset_num_timesteps=False).num_timesteps >= 224
+
+
+def test_an_env_that_hands_masks_on_can_be_saved(tmp_path):
+    env = VecNormalize(make_vec_env("CartPole-v1"))
+    callbacks = [EvalCallback(env, eval_freq=32, verbose=0), CheckpointCallback(32, tmp_path, save_vecnormalize=True)]
+    NPG("MlpPolicy", env, n_steps=32).learn(32, callbacks)
+    (path,) = tmp_path.glob("*.pkl")
+    assert b"sb3_ac_family" not in path.read_bytes()
+    assert type(VecNormalize.load(path, make_vec_env("CartPole-v1")).reset()) is np.ndarray
+
+
+def test_a_tuple_of_batches_has_one_for_each_choice():
+    model = NPG("MlpPolicy", Probe(action_space=spaces.MultiDiscrete([2, 2])))
+    masks = (np.array([[1, 0], [1, 0]]), np.array([[0, 1], [0, 1]]))
+    assert model.predict(np.zeros(2, int), action_masks=masks)[0].tolist() == [[0, 1]] * 2
+
+
+def test_sb3_contribs_evaluation_passes_over_last_states():
+    env = GymVecEnv(simulator([lambda: by_method(Probe(action_space=THREE))] * 2))
+    assert evaluate_with_masks(NPG("MlpPolicy", env), env, 4, return_episode_rewards=True)[1] == [4] * 4
+
+
+def test_an_attribute_that_is_no_method_is_left_alone():
+    class Table(Probe):
+        action_masks = np.ones((3, 7))
+
+    others = make_vec_env(Table, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    for env in (Table(), SyncVectorEnv([Table]), others):
+        assert NPG("MlpPolicy", env, n_steps=4).learn(1).policy.seen_masks is None
+    others.close()

@@ -60,7 +60,7 @@ class Plain:
 @pytest.mark.parametrize(
     ("policy", "space"),
     [
-        ("MlpLstmPolicy", VECTOR),
+        ("MlpLstmPolicy", spaces.MultiDiscrete([2, 3])),
         (RecurrentActorCriticPolicy, spaces.Tuple([spaces.Discrete(3), VECTOR])),
         ("CnnLstmPolicy", MINIGRID),
         ("MultiInputLstmPolicy", spaces.Dict(view=MINIGRID, position=VECTOR)),
