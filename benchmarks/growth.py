@@ -1,11 +1,12 @@
 """How NPG's time and peak memory grow with the rollout, the envs, the parameters and the budget.
 
-    python -m benchmarks.growth
+    python -m benchmarks.growth [vectors | batched | images]
 
 Each row runs in a process of its own. Memory is what training adds to the peak resident size.
 """
 
 import resource
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -70,7 +71,10 @@ ROWS = {
 }
 
 if __name__ == "__main__":
+    wanted = sys.argv[1] if sys.argv[1:] else ""
     print("| | CPU µs a step | Peak MB |\n|---|--:|--:|")
     for name, (measure, options) in ROWS.items():
+        if wanted not in measure.__name__:
+            continue
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             print(f"| {name} | {process.submit(measure, **options).result()} |", flush=True)

@@ -167,6 +167,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
                 "TDLambdaActorCritic learns from each step as it comes, so a later change to rollout_buffer.rewards "
                 "cannot count. Change locals['rewards'] in the callback's _on_step."
             )
+        self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
         self._start_update(observations, count=0)
         V, δ = rollout.rows((notes["V"], notes["δ"]))
         self._record(self._describe_policy() | describe_critic(V, V + δ))

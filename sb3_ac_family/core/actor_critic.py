@@ -228,7 +228,7 @@ class ActorCriticAlgorithm(OnPolicy):
 
     def _after_rollout(self) -> None:
         rollout = self.trajectory
-        if "forbidden" in rollout.notes:
+        if "forbidden" in rollout.notes and self.policy.seen_masks and len(self.policy.seen_masks.table):
             self.policy.note_masks(*rollout.rows((rollout.observations, ~rollout.notes["forbidden"])))
         if self._users_buffer is not None:
             self.trajectory.hand_steps_to(self._users_buffer)

@@ -50,7 +50,9 @@ class FamilyAlgorithm(Constructed):
         """Train as SB3's `learn` does. The budget is the class's `default_timesteps`, or more for many envs."""
         default = max(self.default_timesteps, self.default_steps_per_env * getattr(self, "n_envs", 1))
         budget = default if total_timesteps is None else total_timesteps
-        budget = checks.or_infinite(checks.positive_int)("total_timesteps", budget)
+        # A checkpoint at a budget's last step has only its update left.
+        only_finishes = budget == 0 and self._is_continuing(reset_num_timesteps) and self._has_open_round()
+        budget = 0 if only_finishes else checks.or_infinite(checks.positive_int)("total_timesteps", budget)
         interval = self.default_log_interval if log_interval == "auto" else log_interval
         self._log_interval = checks.optional(checks.positive_int)("log_interval", interval)
         if self.env is None:
@@ -78,7 +80,7 @@ class FamilyAlgorithm(Constructed):
             seen.on_demand = self._locals_on_demand(seen)
             callback.on_training_start(seen, globals())
             with last_observations_copied(self.env), self._learning(callback), evaluations_masked(callback):
-                self._alternate(callback)
+                self._alternate(callback, only_finishes)
             callback.on_training_end()
         except BaseException:
             # The env may have moved on without us, so the next call must reset it.
@@ -122,9 +124,10 @@ class FamilyAlgorithm(Constructed):
     def _masks_for(self, observation: Any, given: Any) -> Any:
         return attached_masks(observation) if given is None and self.use_action_mask else given
 
-    def _alternate(self, callback: BaseCallback) -> None:
+    def _alternate(self, callback: BaseCallback, must_finish: bool) -> None:
         n_changes = self._n_changes
-        while self._has_budget():
+        while must_finish or self._has_budget():
+            must_finish = False
             self._follow_progress()
             if not self._collect_rollout(callback):
                 self._on_stop()

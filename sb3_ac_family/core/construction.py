@@ -179,6 +179,7 @@ class Constructed(Saveable):
             env = simulator  # It knows how far the episodes have got.
         super().set_env(env, force_reset)
         self._reset_marks = None
+        self._resume_if_ready()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""

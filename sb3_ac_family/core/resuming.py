@@ -26,19 +26,32 @@ class Resumable(Collector):
     _global_draws: tuple | None = state(None)
     """The global generators as the last `learn` left them. SB3's buffers and noise draw from those."""
 
+    _postponed: dict[str, Any] | None = state(None)
+    """What a file had under way, until the model has an env."""
+
+    def _resume_if_ready(self) -> None:
+        if self.env is not None:
+            saved, self._postponed = self._postponed, None
+            if saved and self._last_obs is not None:
+                self._resume(saved)
+
+    def _has_open_round(self) -> bool:
+        steps = self.trajectory
+        return self._is_showing_rollout or (not steps.closed and (steps.pos > 0 or self._step_under_way is not None))
+
     def _is_continuing(self, reset_num_timesteps: bool) -> bool:
         return not reset_num_timesteps and self._last_obs is not None and self._last_obs is self._left_at
 
     def _under_way(self) -> dict[str, Any]:
         step, steps = self._step_under_way, self.trajectory
-        is_open = self._is_showing_rollout or (not steps.closed and (steps.pos > 0 or step is not None))
         return {
             "states": {name: value for name, value in vars(self).items() if self._is_resumed(name)},
             "global_draws": self._global_draws or global_draws(self.device),
-            "trajectory": steps.contents(with_steps=is_open),
+            "trajectory": steps.contents(with_steps=self._has_open_round()),
             "step": step and self._kept_of(step),
             "uncounted": tuple(map(tuple, self._uncounted)),
             "env": self._progress_of_env(),
+            "normalizer": getattr(self._vec_normalize_env, "returns", None),  # Its own file leaves these out.
             "tails": {name: vars(table.tails) for name, table in getattr(self.policy, "tables", {}).items()},
         }
 
@@ -57,6 +70,8 @@ class Resumable(Collector):
 
     def _resume(self, saved: dict[str, Any]) -> None:
         self._restore_env(saved["env"])
+        if self._vec_normalize_env and saved.get("normalizer") is not None:
+            self._vec_normalize_env.returns = saved["normalizer"]
         self._before_resuming()
         saved = moved_to(self.device, saved)
         vars(self).update(saved["states"], _global_draws=saved["global_draws"], _step_under_way=saved["step"])

@@ -5,14 +5,18 @@ import inspect
 import math
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import cloudpickle
 import numpy as np
+import psutil
 import torch as th
+from gymnasium.spaces import flatdim
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, get_system_info
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, check_for_correct_spaces, get_system_info
 
 from sb3_ac_family import checks
 from sb3_ac_family.core.resuming import Resumable, plain
@@ -23,6 +27,7 @@ from sb3_ac_family.files import archive, known
 from sb3_ac_family.files.atomic import File
 from sb3_ac_family.files.schedules import tabulate
 from sb3_ac_family.maths.arrays import leaves, n_rows, on_host
+from sb3_ac_family.spaces.observations import parts_of
 
 PARAMETERS, UNDER_WAY, OWN_SCHEDULE = "parameters:", "under_way:", "lr_schedule:"
 """The fields that are no attributes."""
@@ -86,26 +91,30 @@ class Saveable(Resumable):
         if self._has_own_schedule():
             fields[OWN_SCHEDULE] = self._as_data(self.lr_schedule)
         if fields.get("_last_obs") is not None and self._last_obs is self._left_at:
-            fields[UNDER_WAY] = self._under_way()
+            fields[UNDER_WAY] = self._postponed or self._under_way()
         archive.write(path, "zip", fields)
 
     def _has_own_schedule(self) -> bool:
         """Whether someone has assigned to `lr_schedule`, which otherwise follows from `learning_rate`."""
         if self.lr_schedule is None or self.learning_rate is None:
             return self.lr_schedule is not None
-        expected = FloatSchedule(self.learning_rate)
-        return any(self.lr_schedule(progress) != expected(progress) for progress in (1.0, 0.6, 0.1))
+        own, given = _bare(self.lr_schedule), _bare(self.learning_rate)
+        return own is not given and (type(own) is not ConstantSchedule or own(1.0) != given)
 
     def _as_data(self, rate: Any) -> Any:
         """A function becomes a table, which has its very values at the updates that the budget has left."""
-        while type(rate) is FloatSchedule:
-            rate = rate.value_schedule
+        rate = _bare(rate)
         if not callable(rate) or (known.is_plain_object(type(rate)) and known.is_librarys(type(rate))):
+            return rate
+        copied = rate
+        with suppress(Exception):  # Calling it may change it. One that cannot be copied can still be tabulated.
+            copied = cloudpickle.loads(cloudpickle.dumps(rate))
+        if copied(0.5) != copied(0.5):
             return rate
         total, stride = self._total_timesteps, self._steps_between_updates()
         first = max(self.num_timesteps - self._steps_into_round(), 0)
         steps = range(first, int(total), stride)[:MOST_EXACT_POINTS] if total < math.inf else ()
-        return tabulate(rate, (1.0 - float(step) / float(total) for step in steps))
+        return tabulate(copied, (1.0 - float(step) / float(total) for step in steps))
 
     def _steps_between_updates(self) -> int:
         return self.n_envs
@@ -116,12 +125,15 @@ class Saveable(Resumable):
         return self.n_envs * (self.trajectory.n_steps * is_open + (self._step_under_way is not None))
 
     def _follow_wrappers(self, has_learned: bool = False) -> None:
-        if self.env is not None and (has_learned or self._raw_inputs is None or self._vec_normalize_env is not None):
+        is_unknown = self._raw_inputs is None and self._last_original_obs is None
+        if self.env is not None and (has_learned or is_unknown or self._vec_normalize_env is not None):
             self._raw_inputs = raw_inputs(self.env)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the greedy policy, from raw observations to the env's actions, as a `.onnx` or a `.pt2` file."""
         self._follow_wrappers()
+        if self._last_original_obs is not None and self._raw_inputs is None:
+            raise ValueError("This model learned under VecNormalize. To export it, load it with that as its env.")
         export(self.policy, self.observation_space, self._raw_inputs or RawInputs(), Path(path))
 
     # Loading
@@ -162,8 +174,12 @@ class Saveable(Resumable):
             # What is replaced is not read. To make an env from an id can import a module.
             unread = {"algorithm_name", "lr_schedule", "env", *changes} - {"policy_kwargs"}
             data = {name: file.value(name) for name in file.fields if name not in unread and not name.endswith(":")}
-            if env is None and "env" in file.fields and (file.trusted or "env" in (custom_objects or {})):
-                env = file.value("env")
+            data.setdefault("policy_kwargs", {})
+            with file.reading("it"):
+                known.require_data(cls, () if file.trusted else data)
+                if env is None and file.fields.get("env") and not (file.trusted or "env" in (custom_objects or {})):
+                    raise known.NeedsTrust("the field 'env'")
+            env = file.value("env") if env is None and "env" in file.fields else env
             parameters = _parameters_in(file)
             with file.reading("its settings"):
                 _require_plausible(data, parameters)
@@ -189,10 +205,11 @@ class Saveable(Resumable):
             if OWN_SCHEDULE in file.fields and not given & {"learning_rate", "lr_schedule"}:
                 model.lr_schedule = FloatSchedule(file.value(OWN_SCHEDULE))
             if UNDER_WAY in file.fields and model._last_obs is not None and model.n_envs == n_saved_envs:
-                rng = model.rng  # type: ignore[attr-defined]
-                model._resume(file.value(UNDER_WAY))
+                model._postponed = file.value(UNDER_WAY)
                 if "seed" in changes:
-                    model.rng, model._global_draws = rng, None  # type: ignore[attr-defined]
+                    model._postponed["states"].pop("rng")
+                    model._postponed["global_draws"] = None
+                model._resume_if_ready()
         return model
 
     @classmethod
@@ -235,6 +252,10 @@ class Saveable(Resumable):
             attrgetter(name)(self).data = parameters[name].to(self.device)
 
 
+def _bare(schedule: Any) -> Any:
+    return _bare(schedule.value_schedule) if type(schedule) is FloatSchedule else schedule
+
+
 def _parameters_in(file: archive.Reader) -> dict[str, Any]:
     if PARAMETERS in file.fields:
         return file.value(PARAMETERS)
@@ -246,6 +267,10 @@ def _require_plausible(data: dict[str, Any], parameters: dict[str, Any]) -> None
     """A model is built before its weights go in, so a damaged size must be caught before it is allocated."""
     if missing := {"observation_space", "action_space", "policy_class", "n_envs"} - data.keys():
         raise ValueError(f"{min(missing)} is missing")
+    space, rows = data["observation_space"], data["n_envs"] * data.get("n_steps", 1)
+    parts = [*(parts_of(space).values() or [space]), data["action_space"]]
+    if sum(rows * math.prod(part.shape) + 64 * flatdim(part) for part in parts) > psutil.virtual_memory().total:
+        raise ValueError(f"{rows:,} steps of {space} would not fit in this machine's memory")
     size = sum(np.prod(weights.shape) for weights in leaves(dict(parameters["policy"])) if hasattr(weights, "shape"))
     widths = data["policy_kwargs"].get("net_arch") or []
     for layers in widths.values() if isinstance(widths, dict) else [widths]:

@@ -28,7 +28,9 @@ class MaskReader:
     """Gives booleans with a row for each env, or None for no mask. Where an env has both kinds, both hold."""
 
     def __init__(self, env: VecEnv) -> None:
-        self.env, self.layout, self._simulator = env, MaskLayout(env.action_space), env.unwrapped
+        self.env, self.layout = env, MaskLayout(env.action_space)
+        self._simulator: Any = env.unwrapped
+        self._is_batched = isinstance(self._simulator, BatchedVecEnv)
         self._ask = _method_of(env, self.layout)
 
     def in_infos(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
@@ -73,12 +75,12 @@ class MaskReader:
 
     def present(self, from_infos: Array | None, device: Any = None) -> Array | None:
         """The masks for the next actions, as tensors if there is a `device`."""
-        if from_infos is None and self._ask is None:
-            return None
+        if self._ask is None and (from_infos is None or not self._is_batched):
+            return from_infos
         given = [masks for masks in (from_infos, self._ask and self._ask()) if masks is not None]
         given = [on_host(masks) if device is None else on_device(masks, device) for masks in given]
         masks = given[0] if len(given) == 1 else given[0] & given[1]
-        if isinstance(self._simulator, BatchedVecEnv) and (resting := self._simulator.resting) is not None:
+        if self._is_batched and (resting := self._simulator.resting) is not None:
             masks = masks | like(resting, masks)[:, None]  # An episode's last state need allow nothing.
         return masks
 

@@ -122,16 +122,29 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
             last = Situations(observations=last, memory=copied(self.notes["memory"][self.pos]))
         super().cut(envs, last, step)
 
-    def rows(self, steps: Any) -> Any:
-        """From the shape (steps, envs, ...) to a row for each transition. With memory they go env by env."""
+    def rows(self, steps: Any, in_place: bool = False) -> Any:
+        """From the shape (steps, envs, ...) to a row for each transition. With memory they go env by env.
+
+        Otherwise the last rows take the places of idle ones. `in_place` does that in `steps`, which spares a copy.
+        """
         steps = (steps, self.notes.get("idle", ()))
         if self.first_memory is not None:
             steps = map_arrays(lambda array: array.swapaxes(0, 1), steps)
         rows, idle = merge_envs(steps)
-        return take(rows, ~idle) if len(idle) and idle.any() else rows
+        count = len(idle) - int(idle.sum()) if len(idle) else 0
+        if count == len(idle) or self.first_memory is not None:
+            return rows if count == len(idle) else take(rows, ~idle)
+        where = namespace(idle).where
+        holes, fillers, rows = (
+            where(idle[:count])[0],
+            count + where(~idle[count:])[0],
+            rows if in_place else copied(rows),
+        )
+        map_arrays(lambda array: array.__setitem__(holes, array[fillers]), rows)
+        return take(rows, slice(count))
 
     def input_rows(self, longest_sequence: int | None) -> Any:
-        inputs = self.rows(self.inputs)
+        inputs = self.rows(self.inputs, in_place=True)
         if self.first_memory is None:
             return inputs
         starts = concatenate([namespace(self.dones).ones_like(self.dones[:1]), self.dones[:-1]])

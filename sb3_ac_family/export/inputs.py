@@ -42,7 +42,8 @@ def raw_inputs(env: VecEnv) -> RawInputs:
         statistics = env.obs_rms if isinstance(env.obs_rms, dict) else {None: env.obs_rms}
         for key, rms in statistics.items():
             inputs.normalized[key] = (np.array(rms.mean), np.sqrt(rms.var + env.epsilon), float(env.clip_obs))
-            inputs.dtypes[key] = inner[key].dtype
+            raw: Any = getattr(env, "old_obs", None)  # In a Dict space, VecNormalize has overwritten an image's type.
+            inputs.dtypes[key] = raw[key].dtype if isinstance(raw, dict) else inner[key].dtype
     elif isinstance(env, VecFrameStack):  # The frames are stacked outside the graph, as they come from the env.
         stacks: Any = getattr(env.stacked_obs, "sub_stacked_observations", {None: env.stacked_obs})
         for key, (mean, std, bound) in inputs.normalized.items():

@@ -1,8 +1,11 @@
 """The classes that a file may name. Finding one imports nothing, and building one runs no code but a space's."""
 
+import inspect
 import sys
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch as th
@@ -53,6 +56,7 @@ MOVED = {
     "tabular.policy": "policies.tabular",
 }
 """The modules of this package that format 1 files name, and where their classes are now."""
+_TOKENS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 class NeedsTrust(Exception):
@@ -64,11 +68,20 @@ def present_name(module: str) -> str:
     return f"{package}.{MOVED[rest]}" if package == "sb3_ac_family" and rest in MOVED else module
 
 
-def find_class(module: str, name: str, bases: Bases) -> type:
+def token_of(kind: type) -> str:
+    """Tells apart the classes that one function has made, while this program runs."""
+    return _TOKENS.setdefault(kind, uuid.uuid4().hex)
+
+
+def find_class(module: str, name: str, bases: Bases, token: str | None = None) -> type:
     """Among the classes that this program already has. A script is `__main__` only while it is the one that runs."""
     module, namesakes = present_name(module), [kind for kind in _family(bases) if kind.__qualname__ == name]
     found = [kind for kind in namesakes if kind.__module__ == module]
     found = found or [kind for kind in namesakes if "__main__" in (module, kind.__module__) and not is_librarys(kind)]
+    if same := [kind for kind in found if token and _TOKENS.get(kind) == token]:
+        return same[0]
+    if len(found) > 1 and "<locals>" in name:
+        raise NeedsTrust(f"the class {module}.{name}, of which this program has made several")
     if len({kind.__module__ for kind in found}) != 1:
         wanted = " or ".join(base.__name__ for base in bases)
         raise NeedsTrust(f"the class {module}.{name}, which this program has not defined or imported as a {wanted}")
@@ -94,9 +107,17 @@ def is_plain_object(kind: type) -> bool:
     return issubclass(kind, OBJECT_BASES) and restores and kind.__reduce__ is object.__reduce__
 
 
+def require_data(kind: type, names: Iterable[str]) -> None:
+    """An attribute with a method's name would choose what gets called."""
+    for name in names:
+        if inspect.isroutine(getattr(kind, name, None)):
+            raise NeedsTrust(f"a replacement for the method {name}")
+
+
 def build_object(kind: type, attributes: dict[str, Any]) -> Any:
     if not is_plain_object(kind):
         raise NeedsTrust(f"an instance of {kind.__qualname__}")
+    require_data(kind, attributes)
     instance: Any = object.__new__(kind)
     vars(instance).update(attributes, **({"env": None} if issubclass(kind, HerReplayBuffer) else {}))
     return instance

@@ -56,7 +56,10 @@ class Record:
 
 
 class Inert(pickle.Unpickler):
+    has_code = False
+
     def find_class(self, module: str, name: str) -> type:
+        self.has_code |= module.startswith("cloudpickle")
         return type("Record", (Record,), {"name": (module, name)})
 
     def persistent_load(self, reference: Any) -> Any:
@@ -75,7 +78,13 @@ def records_of(data: bytes) -> Any:
     for operation, argument, _ in pickletools.genops(data):
         if (operation.name.endswith("PUT") and int(argument or 0) > len(data)) or operation.name.startswith("EXT"):
             raise ValueError("it is no pickle that Python writes")
-    return Inert(io.BytesIO(data)).load()
+    reader = Inert(io.BytesIO(data))
+    try:
+        return reader.load()
+    except pickle.UnpicklingError:
+        if reader.has_code:  # A class that the pickle builds cannot stand in for itself.
+            raise known.NeedsTrust("an object whose class is code") from None
+        raise
 
 
 class Interpreter:
@@ -147,6 +156,8 @@ class Interpreter:
             raise known.NeedsTrust(
                 "a function or a class as code" if library == "cloudpickle" else f"a {module}.{name}"
             )
+        if library in ("torch", "sb3_ac_family") and "_modules" in state:
+            raise known.NeedsTrust(f"an instance of {name}")
         return known.build_object(known.find_class(module, name, known.OBJECT_BASES), self(state))
 
     def _of_numpy(self, name: str, arguments: tuple, state: Any) -> Any:
@@ -157,7 +168,12 @@ class Interpreter:
                 return np.frombuffer(self(arguments[1]), self._dtype(arguments[0]))[0]
             case "_frombuffer":
                 data, dtype, shape, order = arguments[:4]
-                return np.frombuffer(data, self._dtype(dtype)).reshape(shape, order=order).copy()
+                numbers = np.frombuffer(data, self._dtype(dtype)).copy()
+                return (
+                    numbers.reshape(shape).transpose(arguments[4])
+                    if order == "K"
+                    else numbers.reshape(shape, order=order)
+                )
             case "_reconstruct" if isinstance(state[4], list):
                 return np.fromiter(map(self, state[4]), object).reshape(state[1])
             case "_reconstruct":

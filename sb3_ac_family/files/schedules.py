@@ -29,7 +29,7 @@ def tabulate(schedule: Callable[[float], float], exact_at: Iterable[float] = ())
     def value(progress: float) -> float:
         try:
             return float(schedule(progress))
-        except (ArithmeticError, ValueError):  # A run never gets to 0, so a schedule need have no value there.
+        except Exception:  # A run never gets to 0, so a schedule need have no value there.
             return math.nan
 
     table = {progress: value(progress) for progress in np.linspace(0, 1, FIRST_POINTS).tolist()}

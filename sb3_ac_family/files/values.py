@@ -98,6 +98,7 @@ def _pickled(value: Any) -> dict[str, str]:
 def _named(kind: type) -> dict[str, str]:
     """A user's class goes in as code too, for a program that trusts the file and lacks the class."""
     name = {"module": kind.__module__, "name": kind.__qualname__}
+    name |= {"token": known.token_of(kind)} if "<locals>" in kind.__qualname__ else {}
     with suppress(Exception):  # Without it, the name still serves a program that has the class.
         return name if known.is_librarys(kind) else name | {"code": _pickled(kind)[PICKLE]}
     return name
@@ -182,10 +183,12 @@ class Decoder:
     def _class(self, node: dict[str, str], bases: known.Bases) -> type:
         if (short := node["name"].rpartition(".")[2]) in self._replacements:
             return self._replacements[short]
+        has_code = self._trusted and "code" in node
         try:
-            return known.find_class(node["module"], node["name"], bases)
+            if not (has_code and "token" in node):  # A function may make another class each time that it is called.
+                return known.find_class(node["module"], node["name"], bases, node.get("token"))
         except known.NeedsTrust:
-            if not (self._trusted and "code" in node):
+            if not has_code:
                 raise
         return self.unpickle(base64.b64decode(node["code"]), None)
 

@@ -145,7 +145,10 @@ def n_rows(batch: Any) -> int:
 
 def take(batch: Any, index: Any) -> Any:
     """Index a batch along its first axes."""
-    return batch[index] if isinstance(batch, np.ndarray) else map_arrays(lambda part: part[index], batch)
+    if not isinstance(batch, np.ndarray):
+        return map_arrays(lambda part: part[index], batch)
+    by_rows = type(index) is np.ndarray and index.dtype.kind == "i"
+    return batch.take(index, axis=0) if by_rows else batch[index]  # `take` is several times faster on short rows.
 
 
 def concatenate(batches: Iterable[Any]) -> Any:

@@ -81,10 +81,11 @@ class Categorical(Distribution):
     def log_probabilities(self, outputs: Array) -> Array:
         if not isinstance(outputs, np.ndarray):
             return namespace(outputs).cat([outputs[:, group].log_softmax(1) for group in self._groups], 1)
-        if len(self._groups) == 1:  # NumPy reduces a short axis far faster when it comes first.
-            shifted = outputs - np.ascontiguousarray(outputs.T).max(0)[:, None]
-        else:
-            shifted = outputs - np.maximum.reduceat(outputs, self._starts, axis=1)[:, self._group_of]
+        if len(self._groups) == 1:  # NumPy is far faster along a short axis when that comes first.
+            columns = np.array(outputs.T, order="C")
+            columns -= columns.max(0)
+            return (columns - np.log(np.exp(columns).sum(0))).T
+        shifted = outputs - np.maximum.reduceat(outputs, self._starts, axis=1)[:, self._group_of]
         return shifted - np.log(self._group_sums(np.exp(shifted)))
 
     def probabilities(self, outputs: Array) -> Array:

@@ -47,7 +47,15 @@ class Standardize(nn.Module):
         n_batches = self.n_batches.numpy()
         low, high = (np.full(mean.shape, bound, np.float32) for bound in (-CLIP, CLIP))
 
+        def standardize_columns(x: np.ndarray) -> np.ndarray:
+            y = np.array(x.reshape(len(x), -1).T, np.float32, order="C")
+            y -= mean.reshape(-1, 1)
+            y *= inverse_std.reshape(-1, 1)
+            return (y.clip(-CLIP, CLIP, out=y) if n_batches.item() > 0 else y).T.reshape(x.shape)
+
         def standardize(x: np.ndarray) -> np.ndarray:
+            if len(x) > 64 and x[0].size < 32:  # NumPy is slow along a short last axis.
+                return standardize_columns(x)
             y = x.astype(np.float32, copy=False) - mean
             y *= inverse_std
             return np.minimum(np.maximum(y, low, out=y), high, out=y) if n_batches.item() > 0 else y

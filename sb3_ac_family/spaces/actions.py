@@ -68,9 +68,11 @@ class ActionCodec:
         """What the env executes, as a new array."""
         actions = self.unclipped(choices) if self._moves or self.has_bins else choices
         if not isinstance(actions, np.ndarray):
-            actions = actions.to(th.from_numpy(np.zeros(0, self.space.dtype)).dtype, copy=True)
-            bounds = (like(self.low, actions).to(actions), like(self.high, actions).to(actions)) if self.is_box else ()
-            return (actions.clamp(*bounds) if bounds else actions).reshape(self._batch_shape)
+            dtype = th.from_numpy(np.zeros(0, self.space.dtype)).dtype
+            if self.is_box:
+                actions = actions.double() if dtype is th.float64 else actions
+                actions = actions.clamp(like(self.low, actions), like(self.high, actions))
+            return actions.reshape(self._batch_shape).to(dtype, copy=True)
         if self.is_box:  # Clipped in the env's units, where rounding cannot carry an action past a bound.
             actions = np.minimum(np.maximum(actions, self.low), self.high)
         return actions.reshape(self._batch_shape).astype(self.space.dtype)

@@ -1,5 +1,6 @@
 """Action masks, in sb3-contrib's layouts: an entry for each option, with the groups of options side by side."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ class MaskLayout:
             masks = namespace(masks[0]).concatenate(masks, axis=1)
         if not hasattr(masks, "dtype") or masks.dtype == object:
             masks = _flat(masks)
-        if (size := np.prod(masks.shape) if masks.ndim != 1 else len(masks)) != n_rows * self.width:
+        if (size := math.prod(masks.shape)) != n_rows * self.width:
             raise ValueError(
                 f"An action mask for {self.space} needs {self.width} entries for each observation, got "
                 f"{size / n_rows:g}. To ignore an env's masks, pass use_action_mask=False."
@@ -45,9 +46,10 @@ class MaskLayout:
 
     def require_options(self, masks: Array, place: Callable[[int], str]) -> None:
         """Refuse a row that leaves no action. `place` says where a row comes from."""
-        xp = namespace(masks)
-        counts = (masks if xp is np else masks.float()) @ like(self._members, masks if xp is np else masks.float())
-        if xp.count_nonzero(counts) < len(masks) * self._members.shape[1]:
+        if isinstance(masks, np.ndarray) and self._members.shape[1] == len(masks) == 1 and np.count_nonzero(masks):
+            return  # The usual case, which comes at every step.
+        numbers = masks if isinstance(masks, np.ndarray) else masks.float()
+        if not (counts := numbers @ like(self._members, numbers)).all():
             row = int(np.flatnonzero((on_host(counts) == 0).any(axis=1))[0])
             raise ValueError(f"The action mask allows no action {place(row)}.")
 

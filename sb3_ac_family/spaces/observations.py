@@ -29,6 +29,8 @@ def laid_out(space: spaces.Space) -> spaces.Space:
         return spaces.Dict([(str(key), laid_out(part)) for key, part in parts.items()])
     if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
         return spaces.MultiDiscrete(space.nvec.ravel(), start=space.start.ravel())
+    if isinstance(space, spaces.Box) and not space.shape:
+        return spaces.Box(space.low[None], space.high[None], dtype=space.dtype)  # type: ignore[arg-type]
     # SB3 transposes the images of other spaces with a wrapper, but not those inside a Tuple.
     if isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space):
         height, width, channels = space.shape
@@ -70,7 +72,8 @@ class ObservationCodec:
         if self._parts:
             return self._encode_parts(observation)
         if isinstance(self.env_space, spaces.Box):
-            return maybe_transpose(np.asarray(observation), self.space)
+            values = np.asarray(observation)
+            return maybe_transpose(values, self.space) if self.env_space.shape else values[..., None]
         return self._encode_countable(observation)
 
     def encode_tensors(self, batch: Any) -> Observations:
@@ -79,7 +82,9 @@ class ObservationCodec:
             return {str(key): codec.encode_tensors(batch[key]) for key, codec in self._parts.items()}
         if self.space is self.env_space:
             return batch
-        return batch.permute(0, 3, 1, 2) if isinstance(self.env_space, spaces.Box) else batch.flatten(1)
+        if isinstance(self.env_space, spaces.Box):
+            return batch.permute(0, 3, 1, 2) if self.env_space.shape else batch[:, None]
+        return batch.flatten(1)
 
     def _encode_countable(self, observation: Any) -> np.ndarray:
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):

@@ -129,7 +129,7 @@ def _masking(create: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(create)
     def create_test_env(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("stats_path"):
+        if kwargs.get("stats_path") and Path(kwargs["stats_path"], "config.yml").is_file():
             TRUSTED_FOLDERS.add(Path(kwargs["stats_path"]).resolve().parent)
         return with_masks(create(*args, **kwargs))
 

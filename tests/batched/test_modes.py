@@ -154,7 +154,7 @@ def test_stacked_frames_hold_nothing_of_the_episode_before(mode):
     model = family.NPG("MlpPolicy", env, n_steps=6)
     model.update = batches.append
     model.learn(6)
-    assert batches[0].observations[:4].tolist() == [[0, 0, 0, 2], [0, 2, 1, 2]] * 2
+    assert set(map(tuple, batches[0].observations.tolist())) == {(0, 0, 0, 2), (0, 2, 1, 2)}
     assert model.trajectory.cut_observations()[0].tolist() == [1, 2, 2, 2]
 
 

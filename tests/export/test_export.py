@@ -13,7 +13,7 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_ac_family import FourierBasis, TileCoding
+from sb3_ac_family import NPG, FourierBasis, TileCoding
 from sb3_ac_family.export import writing
 from sb3_ac_family.maths.arrays import take
 from tests.contract.case import case_of
@@ -23,7 +23,7 @@ from tests.probes import Probe
 
 RAW, IMAGE = spaces.Box(100, 300, (3,), np.float64), spaces.Box(0, 255, (6, 6, 3), np.uint8)
 CELLS = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3]])])
-PARTS = spaces.Dict(action=spaces.MultiBinary(2), view=IMAGE, position=RAW)
+PARTS = spaces.Dict(action=spaces.MultiBinary(2), view=IMAGE, position=RAW, level=spaces.Box(0, 1, ()))
 DISCRETE, BOX = ACTION_KINDS["Discrete"], ACTION_KINDS["Box"]
 MODELS = {
     "gsde": ("NPG", RAW, BOX, {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
@@ -37,7 +37,7 @@ MODELS = {
     "whole_numbers": (
         "QActorCritic",
         RAW,
-        ACTION_KINDS["integer Box"],
+        spaces.Box(-3, 3, (2,), np.int16),
         {"policy_kwargs": {"features_extractor_class": FourierBasis}},
     ),
     "tiles": (
@@ -49,7 +49,7 @@ MODELS = {
     "image": ("A3C", IMAGE, DISCRETE, {"policy": "CnnPolicy"}),
     "normalized_stacked": ("PathwisePG", RAW, BOX, {}),
     "control": ("MCControl", CELLS, DISCRETE, {}),
-    "starts": ("MCExploringStarts", spaces.MultiBinary(2), DISCRETE, {}),
+    "starts": ("MCExploringStarts", spaces.MultiBinary(4), DISCRETE, {}),
     "untried_masks": ("OffPolicyMCControl", spaces.Discrete(30, start=2), DISCRETE, {}),
     "given_masks": (
         "MCPrediction",
@@ -128,6 +128,12 @@ def test_refusals(tmp_path, monkeypatch):
     model = case_of("MCControl").model()
     with pytest.raises(ValueError, match=r"\.onnx or \.pt2"):
         model.export(tmp_path / "policy.zip")
+    first_release = NPG.load(
+        Path(__file__).parents[1] / "saved" / "format_1" / "NPG.zip",
+        custom_objects={"_last_original_obs": np.zeros((1, 3))},
+    )
+    with pytest.raises(ValueError, match="learned under VecNormalize"):
+        first_release.export(tmp_path / "policy.pt2")
     monkeypatch.setattr(writing, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"sb3-ac-family\[onnx\]"):
         model.export(tmp_path / "policy.onnx")

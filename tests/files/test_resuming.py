@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
@@ -24,7 +24,7 @@ from tests.batched.simulators import simulator
 from tests.contract.case import case_of, for_cases
 from tests.masks.tasks import Masked
 from tests.networks import VECTOR
-from tests.probes import Probe, same, snapshot
+from tests.probes import Probe, Recorder, same, snapshot
 
 BOX = spaces.Box(-1, 1, (2,))
 
@@ -66,11 +66,14 @@ def assert_resumes(model, budget, calls, bare=None):
     for number, (file, buffer, env) in enumerate(checkpoints.files):
         set_random_seed(number)
         file.seek(0)
-        loaded = type(model).load(file, env, force_reset=False)
+        if number % 2 or isinstance(model, PathwisePG):
+            loaded = type(model).load(file, env, force_reset=False)
+        else:
+            (loaded := type(model).load(file)).set_env(env, force_reset=False)
         if buffer:
             buffer.seek(0)
             loaded.load_replay_buffer(buffer)
-        if loaded.num_timesteps < budget:
+        if loaded.num_timesteps <= budget:
             loaded.learn(budget - loaded.num_timesteps, reset_num_timesteps=False)
             assert same(snapshot(loaded), expected), f"from checkpoint {number}"
             assert [(e["r"], e["l"]) for e in loaded.ep_info_buffer] == [
@@ -86,7 +89,7 @@ def task(case):
 @pytest.mark.parametrize("seed", [0, None])
 def test_from_any_moment(case, seed):
     env, budget = task(case), 600 if case.algorithm.__name__ == "TDLambdaActorCritic" else 100
-    assert_resumes(case.model(env, seed=seed), budget, {1, 15, 32, 43, budget - 21}, bare=env)
+    assert_resumes(case.model(env, seed=seed), budget, {1, 15, 32, 43, budget - 21, budget}, bare=env)
 
 
 @for_cases(lambda case: case.algorithm.__name__ not in ("A3C", "MCExploringStarts"))
@@ -138,6 +141,19 @@ def test_replay_with_noise(variant):
     env = VecNormalize(make_vec_env(lambda: env)) if variant == "VecNormalize" else env
     noise = OrnsteinUhlenbeckActionNoise(np.zeros(2), np.ones(2))
     assert_resumes(case.model(env, action_noise=noise, **options), 70, {10, 35, 38})
+
+
+def test_with_the_file_of_a_vec_normalize(tmp_path):
+    inner = []
+    copies = Recorder(lambda callback: callback.n_calls == 13 and inner.append(copy.deepcopy(env.venv)))
+    env, checkpoints = (
+        VecNormalize(make_vec_env(partial(Probe, VECTOR, length=9))),
+        CheckpointCallback(13, tmp_path, save_vecnormalize=True),
+    )
+    model = NPG("MlpPolicy", env, n_steps=16, seed=0).learn(48, [checkpoints, copies])
+    env = VecNormalize.load(tmp_path / "rl_model_vecnormalize_13_steps.pkl", inner[0])
+    loaded = NPG.load(tmp_path / "rl_model_13_steps", env, force_reset=False).learn(35, reset_num_timesteps=False)
+    assert same(snapshot(loaded), snapshot(model))
 
 
 def test_a_rollout_is_stored_only_while_it_is_under_way():

@@ -22,6 +22,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_ac_family import NPG, REINFORCE, MCPrediction, PathwisePG
+from sb3_ac_family.files import known
 from sb3_ac_family.files.schedules import tabulate
 from sb3_ac_family.files.values import Decoder, Encoder
 from tests.files.test_safe import FORMAT_1, edited, pickled
@@ -159,3 +160,43 @@ def test_a_class_from_a_script(tmp_path):
     assert NPG.load(tmp_path / "model", custom_objects={"Bend": th.nn.ELU}).policy.activation_fn is th.nn.ELU
     mine = type("Bend", (th.nn.Tanh,), {"__module__": "my_layers"})
     assert NPG.load(tmp_path / "model").policy.activation_fn is mine
+
+
+def test_classes_that_one_function_made_are_told_apart(tmp_path):
+    def leaky(slope):
+        class Leaky(th.nn.LeakyReLU):
+            def __init__(self):
+                super().__init__(slope)
+
+        return Leaky
+
+    kinds = [leaky(0.1), leaky(0.5)]
+    NPG("MlpPolicy", Probe(), policy_kwargs={"activation_fn": kinds[0]}).save(tmp_path / "model")
+    assert NPG.load(tmp_path / "model").policy.activation_fn is kinds[0]
+    known._TOKENS.clear()  # As in another process.
+    with pytest.raises(ValueError, match="has made several"):
+        NPG.load(tmp_path / "model")
+    assert NPG.load(tmp_path / "model", trusted=True).policy.activation_fn().negative_slope == 0.1
+
+
+def test_schedules_with_state_or_with_no_last_value(tmp_path):
+    class Decay:
+        rate = 1e-3
+
+        def __call__(self, progress):
+            self.rate *= 0.99
+            return self.rate
+
+    model = NPG("MlpPolicy", Probe(), learning_rate=Decay(), target_kl=lambda p: [0.03, 0.01][int(2 * (1 - p))])
+    before = model.learning_rate.rate
+    model.save(tmp_path / "model", exclude=["policy_kwargs"])
+    assert model.learning_rate.rate == before
+    with pytest.raises(ValueError, match=r"'learning_rate'.*trusted=True"):
+        NPG.load(tmp_path / "model")
+    loaded = NPG.load(tmp_path / "model", trusted=True, custom_objects={"gamma": 0.5})
+    assert (type(loaded.learning_rate), loaded.target_kl(0.7), loaded.target_kl(0.1)) == (Decay, 0.03, 0.01)
+
+
+def test_a_pickled_image_with_its_axes_moved():
+    image = np.arange(24, dtype=np.uint8).reshape(1, 2, 4, 3).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(Decoder(None, False, {})(pickled(image)), image)

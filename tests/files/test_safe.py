@@ -94,7 +94,8 @@ def test_no_module_that_a_file_names_is_imported(tmp_path, monkeypatch):
     for node in (by_name, by_pickle):
         with pytest.raises(ValueError, match=r"'policy_kwargs'.*unwanted\.Net"):
             NPG.load(edited(policy_kwargs={"activation_fn": node}))
-    assert NPG.load(edited(env="unwanted:Task-v0")).env is None
+    with pytest.raises(ValueError, match="'env'"):
+        NPG.load(edited(env="unwanted:Task-v0"))
     assert "unwanted" not in sys.modules
 
 
@@ -104,9 +105,10 @@ def test_no_module_that_a_file_names_is_imported(tmp_path, monkeypatch):
         {"policy_class": {":type:": "class", "module": "torch.nn.modules.activation", "name": "Tanh"}},
         {"policy_kwargs": {"activation_fn": {":type:": "class", "module": "zipfile", "name": "ZipFile"}}},
         {"notes": {":type:": "object", "class": {"module": "zipfile", "name": "ZipFile"}, "attributes": {}}},
+        {"check_spaces": {":type:": "class", "module": "torch.nn.modules.activation", "name": "Tanh"}},
         {"notes": {":type:": "array", "dtype": "O", "numbers": [1]}},
     ],
-    ids=["not a policy", "not a module", "not plain data", "objects"],
+    ids=["not a policy", "not a module", "not plain data", "a method", "objects"],
 )
 def test_a_class_must_have_the_expected_base(field):
     with pytest.raises(ValueError, match="could run code"):
@@ -122,6 +124,7 @@ def test_absurd_sizes_are_refused_before_they_are_allocated():
         (edited(members={"arrays/0.npy": header.getvalue()}), "not as long as it says"),
         (edited(members={"data": "[" * 10**6}), "damaged"),
         (edited(policy_kwargs={"net_arch": [10**9]}), "net_arch"),
+        (edited(n_envs=10**12), "would not fit"),
         (edited(notes=far_memo), "damaged"),
     ):
         with pytest.raises(ValueError, match=message):
