@@ -13,7 +13,7 @@ from scipy import sparse, special
 from sb3_ac_family.mdp.gymnasium_models import describe
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.mdp.outcomes import Outcomes, outcomes_of_arrays
-from sb3_ac_family.mdp.policies import SUM_TOLERANCE, PolicyLike, policy_table
+from sb3_ac_family.mdp.policies import SUM_TOLERANCE, PolicyLike, is_model, model_table, policy_table
 from sb3_ac_family.mdp.solution import Solution
 from sb3_ac_family.mdp.solver import Solver
 
@@ -23,7 +23,8 @@ class FiniteMDP:
     """A finite Markov decision process. Build one with `from_arrays` or `from_env`.
 
     Policies and results are indexed by observation, like the tables of a tabular model. A policy is a table of
-    probabilities, a table of actions, a function of one observation, or None for the uniform policy.
+    probabilities, a table of actions, a function of one observation, a trained model, or None for the uniform policy.
+    A model counts with the chances that its `predict` has by default, so with its exploration.
 
     Args:
         outcomes: Everything that can follow each action in each state. States and actions count from 0.
@@ -193,8 +194,18 @@ class FiniteMDP:
         np.add.at(table, self.cells, by_state)
         return table.reshape(*self.index.shape, *by_state.shape[1:])
 
+    def model_chances(self, model: Any, deterministic: bool = False) -> np.ndarray:
+        """The chance that `model.predict` picks each action, by state."""
+        masks = self.action_masks
+        if masks is not None:  # States that look alike may allow different actions, so each is asked about.
+            return model_table(model, self.index, self.cells, self.action_space, masks, deterministic)
+        cells, places = np.unique(self.cells, return_inverse=True)
+        return model_table(model, self.index, cells, self.action_space, None, deterministic)[places]
+
     def _by_state(self, policy: PolicyLike) -> np.ndarray:
         """The policy's probabilities by state. It may leave out only observations that it never reaches."""
+        if is_model(policy):
+            return self.model_chances(policy)
         chances = policy_table(policy, self.index, self.action_space)[self.cells]
         unanswered = ~chances.any(axis=1)
         chances[unanswered] = 1 / self.n_actions

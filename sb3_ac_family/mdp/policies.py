@@ -8,15 +8,17 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ac_family.mdp.indexing import ObservationIndex
 
-#: A table of probabilities, a table of actions, a function of one observation, or None for the uniform policy.
-PolicyLike = ArrayLike | Callable[[Any], Any] | None
+#: A table of probabilities or of actions, a function of one observation, a model, or None for the uniform policy.
+PolicyLike = ArrayLike | Callable[[Any], Any] | BaseAlgorithm | None
 
 #: How far from 1 probabilities may sum. It is loose enough for those that were computed in float32.
 SUM_TOLERANCE = 1e-5
+MODEL_ROWS = 4096
 
 
 def policy_table(
@@ -26,9 +28,11 @@ def policy_table(
     n_actions = int(actions.n)
     if policy is None:
         return np.full((index.size, n_actions), 1 / n_actions)
+    if is_model(policy):
+        return model_table(policy, index, np.arange(index.size), actions, name=name)
     if callable(policy):
         return _tabulate(policy, index, actions, name)
-    table = _numbers(policy, name)
+    table = as_numbers(policy, name)
     if table.shape == (*index.shape, n_actions):
         return _normalised(table.reshape(index.size, n_actions), index, name)
     if table.shape == index.shape:
@@ -37,6 +41,40 @@ def policy_table(
         f"{name} has shape {table.shape}. Give probabilities of shape {(*index.shape, n_actions)}, "
         f"actions of shape {index.shape}, or a function of one observation."
     )
+
+
+def is_model(policy: Any) -> bool:
+    return hasattr(policy, "predict") and hasattr(policy, "policy")
+
+
+def model_table(
+    model: Any,
+    index: ObservationIndex,
+    cells: np.ndarray,
+    actions: spaces.Discrete,
+    masks: np.ndarray | None = None,
+    deterministic: bool = False,
+    name: str = "policy",
+) -> np.ndarray:
+    """A model's probabilities at these cells. It may have been trained behind `FlattenObservation`."""
+    is_flat = model.observation_space != index.space
+    if model.action_space != actions or (is_flat and model.observation_space != spaces.flatten_space(index.space)):
+        raise ValueError(
+            f"{name} is a model that observes {model.observation_space} and acts in {model.action_space}, "
+            f"but the task has {index.space} and {actions}."
+        )
+    blocks = []
+    for first in range(0, len(cells), MODEL_ROWS):
+        rows = slice(first, first + MODEL_ROWS)
+        if is_flat:
+            observations = np.array([spaces.flatten(index.space, one) for one in index.each(cells[rows])])
+        else:
+            observations = index.batch(cells[rows])
+        if (normalizer := getattr(model, "_vec_normalize_env", None)) is not None:
+            observations = normalizer.normalize_obs(observations)
+        allowed = None if masks is None else (masks[rows] != 0) | ~np.any(masks[rows], axis=1, keepdims=True)
+        blocks.append(model_probabilities(model, observations, actions, deterministic, allowed))
+    return np.vstack(blocks)
 
 
 def takes_masks(model: Any) -> bool:
@@ -50,7 +88,7 @@ def model_probabilities(
     """The chance that `model.predict` picks each action, for a batch of observations and their masks."""
     given = {"action_masks": masks} if masks is not None and takes_masks(model) else {}
     if hasattr(model.policy, "lstm_actor"):
-        raise ValueError("A recurrent policy depends on its history, so it has no exact value. Use evaluate_policy.")
+        raise ValueError("A recurrent policy depends on its history, not on one observation. Use evaluate_policy.")
     if not deterministic:
         if hasattr(model, "action_probabilities"):
             return np.asarray(model.action_probabilities(observations, **given), dtype=float)
@@ -78,7 +116,7 @@ def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: sp
     n_calls = max(2, 500 // index.size)
     for cell, observation in enumerate(index.each(np.arange(index.size))):
         try:
-            first, *others = (_numbers(policy(observation), name) for _ in range(n_calls))
+            first, *others = (as_numbers(policy(observation), name) for _ in range(n_calls))
         except LookupError:  # A function may leave out observations that never occur, such as a Blackjack total of 0.
             continue
         if not all(np.array_equal(first, other, equal_nan=True) for other in others):
@@ -99,7 +137,7 @@ def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: sp
     return table
 
 
-def _numbers(value: Any, name: str) -> np.ndarray:
+def as_numbers(value: Any, name: str) -> np.ndarray:
     try:
         return np.array(value, dtype=float)  # A copy, because a function may reuse the array that it returns.
     except (TypeError, ValueError):

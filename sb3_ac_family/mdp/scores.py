@@ -9,7 +9,6 @@ from scipy import optimize
 
 from sb3_ac_family.mdp.finite import FiniteMDP
 from sb3_ac_family.mdp.gymnasium_models import NoExactModelError, describe
-from sb3_ac_family.mdp.policies import model_probabilities
 from sb3_ac_family.mdp.solver import NeverEndsError
 
 
@@ -33,15 +32,7 @@ def exact_return(model: Any, env: Any, *, deterministic: bool = True) -> float:
             f"The model observes {model.observation_space} and acts in {model.action_space}, "
             f"but the env has {shown} and {mdp.action_space}. Pass the env that the model was trained on."
         )
-    cells, masks = np.unique(mdp.cells), mdp.action_masks
-    if masks is not None:  # States that look alike may allow different actions, so each is asked about.
-        cells, masks = mdp.cells, (masks != 0) | ~np.any(masks, axis=1, keepdims=True)
-    if flattened:
-        observations = np.array([spaces.flatten(mdp.observation_space, one) for one in mdp.index.each(cells)])
-    else:
-        observations = mdp.index.batch(cells)
-    chances = model_probabilities(model, observations, mdp.action_space, deterministic, masks)
-    by_state = chances if masks is not None else chances[np.searchsorted(cells, mdp.cells)]
+    by_state = mdp.model_chances(model, deterministic)
     return replace(mdp, observation_space=None, cells=None).evaluate(by_state, horizon=mdp.time_limit).expected_return  # type: ignore[arg-type]
 
 
