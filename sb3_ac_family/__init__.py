@@ -18,14 +18,17 @@ from sb3_ac_family.algorithms import (
 )
 from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.experience.masks import with_masks
+from sb3_ac_family.logs import evaluate_logged
 from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return
 from sb3_ac_family.nets.features import FourierBasis, TileCoding
 from sb3_ac_family.policies.tabular import TabularPolicy
+from sb3_ac_family.recording import RecordLog
 from sb3_ac_family.zoo import register
 
 __version__ = version("sb3-ac-family")
 __all__ = [
     "A3C", "NPG", "REINFORCE", "FiniteMDP", "FourierBasis", "GymVecEnv", "MCControl", "MCExploringStarts",
-    "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic", "TDLambdaActorCritic",
-    "TabularPolicy", "TileCoding", "envs", "exact_return", "optimal_return", "register", "with_masks",
+    "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic", "RecordLog",
+    "TDLambdaActorCritic", "TabularPolicy", "TileCoding", "envs", "evaluate_logged", "exact_return", "optimal_return",
+    "register", "with_masks",
 ]  # fmt: skip

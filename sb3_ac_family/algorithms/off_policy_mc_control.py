@@ -5,6 +5,7 @@ import numpy as np
 from sb3_ac_family.checks import Count, Flag, Frequency
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.control import TabularControl
+from sb3_ac_family.core.from_logs import LearnsFromLogs
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
 from sb3_ac_family.declarations import setting, shared_among_envs
@@ -14,7 +15,7 @@ from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.policies.tabular import softened
 
 
-class OffPolicyMCControl(TabularControl, OffPolicy):
+class OffPolicyMCControl(TabularControl, LearnsFromLogs, OffPolicy):
     """Act by a soft behaviour policy, and learn Q of the greedy policy by importance sampling. `predict` is greedy."""
 
     default_log_interval = 2000
@@ -22,7 +23,7 @@ class OffPolicyMCControl(TabularControl, OffPolicy):
     behavior_policy: PolicyLike = setting(
         default=None,
         fixed=True,
-        doc="A table or function that gives every action some probability, in place of ε-greedy.",
+        doc="A table, function or model that gives every action some probability, in place of ε-greedy.",
     )
     weighted: Flag = setting(default=True, fixed=True, doc="Divide by the sum of the weights, not by their number.")
     reread_greedy: Flag = setting(
@@ -69,9 +70,12 @@ class OffPolicyMCControl(TabularControl, OffPolicy):
                     break
                 log_W[t - 1] = log_W[t] - np.log(b[t]) if is_greedy else -np.inf  # W ← W / b(A|S), or 0
 
-    def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
+    def _target_chances(self, states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        return self.policy.greedy(states, masks)
+
+    def _longest_return(self) -> int:
         """Only an episode's greedy tail is learned from, so the early steps of a long one would never count."""
-        return self._clock.as_long_as(self.max_episode_steps or (50 if self.bootstrap_truncated else 10_000))
+        return self.max_episode_steps or (50 if self.bootstrap_truncated else 10_000)
 
     def _build(self) -> None:
         super()._build()

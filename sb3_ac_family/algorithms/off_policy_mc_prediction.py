@@ -1,5 +1,7 @@
-"""Off-policy Monte Carlo prediction by importance sampling (Sutton and Barto, §5.5, §5.6 and §5.9)."""
+"""Off-policy Monte Carlo prediction by importance sampling (Sutton and Barto, §5.5, §5.6, §5.8 and §5.9)."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,14 @@ from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
 from sb3_ac_family.declarations import setting, shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes
-from sb3_ac_family.maths.importance import following, log_ratio_products, per_decision_returns
+from sb3_ac_family.maths.importance import (
+    discounting_aware_discounts,
+    following,
+    log_discounting_aware_weights,
+    log_ratio_products,
+    per_decision_returns,
+)
+from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.tables.averages import Averages
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES
@@ -29,6 +38,9 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
         default=None, fixed=True, doc="Divide by the sum of the weights, not their number. True unless `per_decision`."
     )
     per_decision: Flag = setting(default=False, fixed=True, doc="Weight each reward only by the actions before it.")
+    discounting_aware: Flag = setting(
+        default=False, fixed=True, doc="Let a ratio count only as far as the discount lets the later rewards count."
+    )
     train_freq: Frequency = shared_among_envs(4096, least=8, most=128)
 
     def chooser(self) -> Chooser:
@@ -41,13 +53,23 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
     def update(self, episodes: Episodes) -> None:
         if self.per_decision:
             return self._update_per_decision(episodes)
-        G, tail = episodes.returns(self.gamma), self.tail(episodes)
-        log_W = log_ratio_products(episodes.ratios, episodes.last)  # W = ρ[t] ρ[t+1] ⋯ ρ[T−1]
+        log_W, q_log_W, returns_of = self._weighting(episodes)
+        G, tail = returns_of(episodes.rewards), self.tail(episodes, returns_of)
         # Weighted: C ← C + W and V ← V + (W/C)(G − V). Ordinary: V ← V + α(WG − V).
         self.V.move_toward(self.state_visits(episodes), G, self.step_size, log_W, tail)
-        # For Q the first action is given, so its ratio is left out.
-        self.Q.move_toward(self.pair_visits(episodes), G, self.step_size, following(log_W, episodes.last), tail)
+        self.Q.move_toward(self.pair_visits(episodes), G, self.step_size, q_log_W, tail)
         return None
+
+    def _weighting(self, episodes: Episodes) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+        """log W for V, the same for Q, whose first action is given and has no ratio, and how rewards make returns."""
+        ρ, last = episodes.ratios, episodes.last
+        if self.discounting_aware:
+            log_W, q_log_W = log_discounting_aware_weights(ρ, last, self.gamma)
+            discounts = discounting_aware_discounts(q_log_W, last, self.gamma)
+        else:
+            log_W = log_ratio_products(ρ, last)  # W = ρ[t] ρ[t+1] ⋯ ρ[T−1]
+            q_log_W, discounts = following(log_W, last), self.gamma * ~last
+        return log_W, q_log_W, partial(discounted_sum, discounts=discounts)
 
     def _update_per_decision(self, episodes: Episodes) -> None:
         def for_v(R: np.ndarray) -> np.ndarray:
@@ -62,15 +84,22 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
 
     def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
         self.Q.transitions.add(self.pairs(episodes), episodes)
-        log_W = log_ratio_products(episodes.ratios, episodes.last)
-        q_log_W = following(log_W, episodes.last)
+        log_W, q_log_W, returns_of = self._weighting(episodes)
         if not self.weighted:
-            G = episodes.returns(self.gamma)
+            G = returns_of(episodes.rewards)
             self._weights("v").move_toward(self.state_visits(episodes), G, self.step_size, log_W)
             self._weights("q").move_toward(self.pair_visits(episodes), G, self.step_size, q_log_W)
         return super()._keep_books(episodes, log_W) | {"usable_fraction": float(np.mean(q_log_W > -np.inf))}
 
+    def _learn_logged(self, episodes: Episodes) -> None:
+        self.Q.transitions.note_behavior(self.pairs(episodes), episodes.notes["b"])
+        super()._learn_logged(episodes)
+
     def _policy_arguments(self) -> dict[str, Any]:
+        if self.discounting_aware and self.per_decision:
+            raise ValueError(
+                "discounting_aware=True and per_decision=True are two ways to weight a return. Choose one."
+            )
         self.weighted = not self.per_decision if self.weighted is None else self.weighted
         if self.weighted and self.per_decision:
             raise ValueError(
@@ -97,7 +126,9 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
             self._given_tables[name] * self.policy.last_masks.numpy() for name in ("target_policy", "behavior_policy")
         )
         π, b = [table / table.sum(axis=1, keepdims=True).clip(1e-300) for table in allowed]
-        γ = self.gamma if self.per_decision else 1
+        if (logged := self.Q.transitions.logged_behavior(self.policy.last_masks.numpy())) is not None:
+            b = np.minimum(b, logged) if self._n_learn_calls else logged
+        γ = self.gamma if self.per_decision or self.discounting_aware else 1
         W2, W3 = (self.Q.transitions.weight_moments(π, b, power, γ) for power in (2, 3))
         enough = super()._has_enough_episodes()
         for name in enough:

@@ -8,9 +8,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Fraction
 from sb3_ac_family.core.algorithm import Stats
-from sb3_ac_family.core.tabular import TabularAlgorithm
+from sb3_ac_family.core.from_logs import LearnsFromLogs
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience.episodes import Episodes, Visits
+from sb3_ac_family.logs.reading import Log
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.tables.averages import Averages
@@ -18,14 +19,14 @@ from sb3_ac_family.tables.estimates import FEWEST_EPISODES, Estimate, estimate
 from sb3_ac_family.tables.tails import Tail
 
 
-class TabularPrediction(TabularAlgorithm):
+class TabularPrediction(LearnsFromLogs):
     """V has a table of its own, because its first visits are per state and its importance ratio has one more factor."""
 
     target_policy: PolicyLike = setting(
         default=None,
         fixed=True,
-        doc="The policy to evaluate, which `predict` follows: a table of probabilities, a table of actions, or a "
-        "function of one observation that returns an action or probabilities. The default is uniform.",
+        doc="The policy to evaluate, which `predict` follows: a table of probabilities, a table of actions, a "
+        "function of one observation that returns either, or a trained model as it is now. The default is uniform.",
     )
     gamma: Fraction = 1.0
 
@@ -71,6 +72,16 @@ class TabularPrediction(TabularAlgorithm):
             "bootstrapped": {"size": self.index.size, "weighted": weighted},
         }
         return {"tables": tables, "given": target}
+
+    def _target_chances(self, states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        return self.policy.probabilities(states, masks)
+
+    def _check_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+        allowed = self._given_tables["target_policy"][entries] * (1 if log.masks is None else log.masks)
+        log.refuse("observation", ~allowed.any(axis=1)[log.states], "for which target_policy has no allowed action")
+
+    def _updates_commute(self) -> bool:
+        return not callable(self.learning_rate)
 
     # The episodes under way when `learn` ends are the longer ones, so leaving them out would bias every value.
 

@@ -208,7 +208,10 @@ class TabularAlgorithm(FamilyAlgorithm):
 
     def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
         """The envs whose episode is to stop here, on reaching `states`, even if the env would go on."""
-        return self._clock.as_long_as(self.max_episode_steps)
+        return self._clock.as_long_as(self._longest_return())
+
+    def _longest_return(self) -> int:
+        return self.max_episode_steps
 
     def _begin_episodes(self, envs: np.ndarray, obs: Any, states: np.ndarray, was_reset: np.ndarray) -> Any:
         """A chance to move `envs` to other states, by writing to `states` and `_masks`. Returns the observations."""

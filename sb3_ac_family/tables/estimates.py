@@ -35,11 +35,11 @@ def estimate(v: Averages, q: Averages, enough: dict[str, np.ndarray]) -> dict[st
         name: sparse.csr_array((sums[2], sums[:2].astype(np.int64)), (len(tables[name]["value"]), n_states))
         for name, sums in tails.items()
     }
-    endless = _endless(P["v"])  # These have no finite value, and keep the rewards that were seen.
+    endless = endless_states(P["v"])  # These have no finite value, and keep the rewards that were seen.
     onward = sparse.diags_array(1.0 * ~endless) @ P["v"]
     values = {name: table["value"] for name, table in tables.items()}
     if any(sums.size for sums in tails.values()):
-        V = _solve(onward, v["value"].copy())
+        V = solve_values(onward, v["value"].copy())
         values = {"v": _read_only(V), "q": _read_only(q["value"] + P["q"] @ V)}
 
     own = {name: _own_errors(tables[name], tails[name], values[name], values["v"]) for name in tables}
@@ -51,8 +51,8 @@ def estimate(v: Averages, q: Averages, enough: dict[str, np.ndarray]) -> dict[st
     }
     # A last state without an error of its own may be off by the whole range of the values, and may weigh only little.
     unknown, span = endless | ~sound["v"], np.ptp(np.append(values["v"], 0))
-    state_errors = _solve(onward, np.where(unknown, span, own["v"]))
-    doubts = _solve(onward, np.where(endless & enough["v"], LONGEST_HORIZON, unknown))
+    state_errors = solve_values(onward, np.where(unknown, span, own["v"]))
+    doubts = solve_values(onward, np.where(endless & enough["v"], LONGEST_HORIZON, unknown))
     estimates = {}
     for name, table in tables.items():
         # Returns that have all been equal say nothing about how rare another one is.
@@ -88,7 +88,7 @@ def _is_unbiased(table: Averages, values: np.ndarray, errors: np.ndarray, unfair
     return has_forgotten & (unfair_shares <= TOLERATED_BIAS * np.sqrt(table["moments"][0]))
 
 
-def _endless(P: sparse.csr_array) -> np.ndarray:
+def endless_states(P: sparse.csr_array) -> np.ndarray:
     """The groups of states that are cut at each other with no loss of weight, as at γ = 1 if no episode ends."""
     if not P.nnz:
         return np.zeros(P.shape[0], bool)
@@ -97,17 +97,17 @@ def _endless(P: sparse.csr_array) -> np.ndarray:
     _, groups = csgraph.connected_components(P, connection="strong")
     links = P.tocoo()
     inner = sparse.csr_array((links.data * (groups[links.row] == groups[links.col]), (links.row, links.col)), P.shape)
-    horizons = _solve(inner * (1 - 1e-12), np.ones(len(groups)))
+    horizons = solve_values(inner * (1 - 1e-12), np.ones(len(groups)))
     return np.isin(groups, groups[~((horizons > 0) & (horizons < LONGEST_HORIZON))])
 
 
-def _solve(matrix: sparse.csr_array, b: np.ndarray) -> np.ndarray:
+def solve_values(matrix: sparse.csr_array, b: np.ndarray) -> np.ndarray:
     """x = b + matrix·x. Only the states at which returns were cut need solving for."""
     if not (matrix.nnz and b.any()):
         return b
     cut = np.unique(matrix.indices)
     system = sparse.csc_array(sparse.eye_array(len(cut)) - matrix[cut][:, cut])
-    with warnings.catch_warnings(action="ignore"):  # A singular system gives NaN, which `_endless` looks for.
+    with warnings.catch_warnings(action="ignore"):  # A singular system gives NaN, which `endless_states` looks for.
         x, failed = None, True
         if len(cut) > LARGEST_DIRECT_SOLVE:
             x, failed = linalg.lgmres(system, b[cut], rtol=1e-12, maxiter=30)

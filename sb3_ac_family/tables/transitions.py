@@ -26,6 +26,8 @@ class Transitions(th.nn.Module):
         """A key is pair · (n_pairs + 1) + next state, where the state `n_pairs` stands for the end."""
         self._pending: list[np.ndarray] = []
         self._n_pending = 0
+        self._inverse_chances: np.ndarray | None = None
+        """For each pair, Σ1/b and Σ1/b² over the steps that came from logs."""
 
     def add(self, pairs: np.ndarray, episodes: Episodes) -> None:
         following = np.append(episodes.observations[1:], 0)
@@ -37,6 +39,22 @@ class Transitions(th.nn.Module):
         self._n_pending += len(pairs) + 16  # An array takes some memory of its own.
         if self._n_pending > max(len(self._keys), 4096):
             self._merge()
+
+    def note_behavior(self, pairs: np.ndarray, chances: np.ndarray) -> None:
+        """A log gives its behaviour policy only by the chances of the actions that were taken."""
+        if self._inverse_chances is None:
+            self._inverse_chances = np.zeros((2, self._end))
+        for power, sums in enumerate(self._inverse_chances, start=1):
+            np.add.at(sums, pairs, chances.clip(1 / HUGE) ** -power)
+
+    def logged_behavior(self, masks: np.ndarray) -> np.ndarray | None:
+        """b(a | s) of the logs, or its harmonic mean if it varied. The actions never taken share what is left of 1."""
+        if self._inverse_chances is None:
+            return None
+        first, second = self._inverse_chances.reshape(2, *masks.shape)
+        chances, untaken = np.divide(first, second, out=np.zeros(masks.shape), where=second > 0), masks & (second == 0)
+        left = (1 - chances.sum(axis=1, keepdims=True)).clip(1e-12)
+        return np.where(untaken, left / untaken.sum(axis=1, keepdims=True).clip(1), chances)
 
     def _merge(self) -> None:
         if self._pending:
@@ -72,8 +90,12 @@ class Transitions(th.nn.Module):
         if self.longest_episode:
             destination[f"{prefix}counts"] = th.from_numpy(np.array([self._keys, self._counts]))
             destination[f"{prefix}longest_episode"] = th.tensor(self.longest_episode, dtype=th.float64)
+        if self._inverse_chances is not None:
+            destination[f"{prefix}inverse_chances"] = th.from_numpy(self._inverse_chances)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         keys, counts = state_dict.get(f"{prefix}counts", th.zeros(2, 0)).cpu().numpy()
         self._keys, self._counts, self._pending, self._n_pending = keys.astype(np.int64), counts.copy(), [], 0
         self.longest_episode = int(state_dict.get(f"{prefix}longest_episode", 0))
+        sums = state_dict.get(f"{prefix}inverse_chances")
+        self._inverse_chances = None if sums is None else sums.cpu().numpy().copy()

@@ -1,0 +1,157 @@
+"""From the cells of a column to arrays, and back. A fault is named with its row's label in the DataFrame."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+Batch = Any
+"""An array with a row for each cell, or a tuple or dict of batches."""
+TRUTH = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
+
+
+def refuse(column: pd.Series, wrong: Any, why: str) -> None:
+    """Raise `ValueError` for the first cell that is marked as `wrong`, if there is one."""
+    if (rows := np.flatnonzero(wrong)).size:
+        cell, label = column.iloc[rows[:1]].tolist()[0], column.index[rows[:1]].tolist()[0]
+        others = f" The same goes for {len(rows) - 1:,} more." if len(rows) > 1 else ""
+        if _is_empty(cell):
+            raise ValueError(f"Row {label!r} of the log has an empty cell in the column {column.name!r}.{others}")
+        raise ValueError(f"Row {label!r} of the log has the {column.name} {cell!r:.80}, {why}.{others}")
+
+
+def _is_empty(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and pd.isna(cell)
+
+
+def numbers(column: pd.Series) -> np.ndarray:
+    """The finite number in each cell. Integers stay integers."""
+    found = column if column.dtype.kind in "iufb" else pd.to_numeric(column.astype(object), errors="coerce")
+    values = found.to_numpy(np.int64) if found.dtype.kind in "iub" and not found.hasnans else found.to_numpy(float)
+    refuse(column, ~np.isfinite(values), "which is not a finite number")
+    return values
+
+
+def flags(column: pd.Series) -> np.ndarray:
+    if column.dtype == bool:
+        return column.to_numpy()
+    codes, distinct = pd.factorize(column)
+    truths = np.array([*(TRUTH.get(str(cell).strip().lower(), -1) for cell in distinct), -1], np.int8)[codes]
+    refuse(column, truths < 0, "which is neither True nor False")
+    return truths > 0
+
+
+def batch_of(column: pd.Series) -> Batch:
+    """Cells that hold numbers, arrays, or tuples or dicts of these, or the text that `to_csv` makes of them."""
+    if column.dtype.kind in "iufb":
+        return _narrowed(numbers(column))
+    refuse(column, column.isna(), "")
+    cells = column.tolist()
+    if texts := {cell for cell in cells if isinstance(cell, str)}:
+        read = {text: _literal(text) for text in texts}
+        cells = [read[cell] if isinstance(cell, str) else cell for cell in cells]
+    try:
+        return _stacked(cells)
+    except (ValueError, TypeError, LookupError):
+        forms = [_form(cell) for cell in cells]
+    refuse(column, [form is None for form in forms], "which is not a finite number, or a list, tuple or dict of such")
+    refuse(column, [form != forms[0] for form in forms], "which has another shape than that of the first row")
+    raise ValueError(f"The log's column {column.name!r} holds different kinds of cell.")
+
+
+def _literal(text: str) -> Any:
+    text = text.strip()
+    try:  # Without brackets, 1,5 would pass for a pair.
+        return ast.literal_eval(text) if text.startswith(("(", "[", "{")) else float(text)
+    except (ValueError, SyntaxError, TypeError):
+        return None
+
+
+def _stacked(cells: list[Any]) -> Batch:
+    first = cells[0]
+    if isinstance(first, dict):
+        return {key: _stacked([cell[key] for cell in cells]) for key in first}
+    if isinstance(first, tuple) or (isinstance(first, list) and len(set(map(_form, first))) > 1):
+        if set(map(len, cells)) != {len(first)}:
+            raise ValueError("different lengths")
+        return tuple(_stacked([cell[part] for cell in cells]) for part in range(len(first)))
+    values = np.array(cells)
+    if values.dtype.kind not in "iufb" or not np.isfinite(values).all():
+        raise ValueError("not finite numbers")
+    return _narrowed(values)
+
+
+def _form(cell: Any) -> tuple | None:
+    try:
+        return tuple(part.shape for part in parts(_stacked([cell])))
+    except (ValueError, TypeError, LookupError):
+        return None
+
+
+def _narrowed(values: np.ndarray) -> np.ndarray:
+    """Whole numbers as integers, so that they can index a table."""
+    if values.dtype.kind == "f" and not ((values == np.rint(values)) & (np.abs(values) < np.float64(2**53))).all():
+        return values
+    return values.astype(np.int64) if values.dtype.kind in "fb" else values
+
+
+def parts(batch: Batch) -> list[np.ndarray]:
+    if isinstance(batch, np.ndarray):
+        return [batch]
+    return [array for part in (batch.values() if isinstance(batch, dict) else batch) for array in parts(part)]
+
+
+def mapped(function: Callable[[np.ndarray], Any], batch: Batch) -> Batch:
+    if isinstance(batch, dict):
+        return {key: mapped(function, part) for key, part in batch.items()}
+    return tuple(mapped(function, part) for part in batch) if isinstance(batch, tuple) else function(batch)
+
+
+def flat(batch: Batch) -> np.ndarray:
+    """A matrix with all the numbers of a cell in its row."""
+    matrices = [part.reshape(len(part), -1) for part in parts(batch)]
+    return matrices[0] if len(matrices) == 1 else np.hstack(matrices)
+
+
+def each(batch: Batch, as_lists: bool = False) -> Iterator[Any]:
+    """The cells of a batch. With `as_lists`, vectors are lists, which `to_csv` writes with all their digits."""
+    if isinstance(batch, dict):
+        return (dict(zip(batch, cell, strict=True)) for cell in each(tuple(batch.values()), as_lists))
+    if isinstance(batch, tuple):
+        return zip(*(each(part, as_lists) for part in batch), strict=True)
+    batch = np.asarray(batch)
+    return iter(batch.tolist() if batch.ndim <= 1 + as_lists else batch.copy())
+
+
+def shaped(batch: Batch, space: spaces.Space) -> Batch:
+    """The batch, nested as `space` is. A file does not keep a tuple and a vector apart."""
+    if isinstance(space, spaces.Dict):
+        if not (isinstance(batch, dict) and batch.keys() >= space.spaces.keys()):
+            raise ValueError(f"The log's observations must be dicts with the keys of {space}.")
+        return {key: shaped(batch[key], part) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        members = tuple(batch.swapaxes(0, 1)) if isinstance(batch, np.ndarray) and batch.ndim > 1 else batch
+        if isinstance(members, tuple) and len(members) == len(space):
+            return tuple(map(shaped, members, space.spaces))
+    elif not isinstance(batch, dict):
+        if isinstance(batch, np.ndarray) and batch.ndim == 4 and sorted(batch.shape[1:]) == sorted(space.shape or ()):
+            return batch  # A policy takes an image with its channels at either end.
+        if (matrix := flat(batch)).shape[1] == np.prod(space.shape or ()):
+            return matrix.reshape(len(matrix), *(space.shape or ()))
+    raise ValueError(f"The log's observations, such as {next(each(batch))!r:.80}, do not fit the space {space}.")
+
+
+def numbered(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each row, which equal rows share, and for each number a row that has it."""
+    codes, distinct = pd.factorize(matrix[:, 0])
+    for column in matrix.T[1:]:
+        if len(distinct) == len(matrix):
+            break
+        own, values = pd.factorize(column)
+        codes, distinct = pd.factorize(codes * len(values) + own)
+    examples = np.zeros(len(distinct), np.int64)
+    examples[codes[::-1]] = np.arange(len(codes))[::-1]
+    return codes, examples

@@ -1,0 +1,218 @@
+"""A user's DataFrame, checked and laid out as whole episodes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+from sb3_ac_family.experience.episodes import Episodes
+from sb3_ac_family.logs import cells
+from sb3_ac_family.logs.cells import Batch, refuse
+from sb3_ac_family.logs.minari import from_minari
+from sb3_ac_family.mdp.indexing import ObservationIndex
+
+REQUIRED = ("episode", "observation", "action", "reward", "probability")
+OPTIONAL = ("truncated", "next_observation", "action_mask")
+BLOCK_STEPS = 32_768
+"""Whole episodes are worked on in blocks of about this size, which stay in the cache."""
+
+
+@dataclass
+class Log:
+    """Episodes laid end to end. A state is a number for a distinct observation, with its mask if there are masks."""
+
+    columns: dict[str, pd.Series]
+    order: np.ndarray | slice
+    """The DataFrame's row for each step."""
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    probabilities: np.ndarray | None
+    ends: np.ndarray
+    cut_at: np.ndarray
+    """For each episode, the state whose value is to complete its return, or −1."""
+    observations: Batch
+    masks: np.ndarray | None
+    """These two have a row for each state."""
+
+    @property
+    def n_states(self) -> int:
+        return len(cells.parts(self.observations)[0])
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.append(0, self.ends[:-1] + 1)
+
+    def refuse(self, name: str, wrong_steps: np.ndarray, why: str) -> None:
+        if wrong_steps.any():
+            refuse(self.columns[name].iloc[self.order], wrong_steps, why)
+
+    def refuse_states(self, wrong: np.ndarray, why: str) -> None:
+        if wrong.any():
+            self.refuse("observation", wrong[self.states], why)
+            steps = np.zeros(len(self.states), bool)
+            steps[self.ends] = (self.cut_at >= 0) & wrong[self.cut_at]
+            self.refuse("next_observation", steps, why)
+
+    def entries(self, index: ObservationIndex) -> np.ndarray:
+        """Where each state is in a table."""
+        batch = cells.shaped(self.observations, index.space)
+        try:
+            return index.cells(batch)
+        except ValueError:
+            self.refuse_states(np.array([not _has(index, one) for one in cells.each(batch)]), f"not in {index.space}")
+            raise
+
+    def choices(self, space: spaces.Discrete) -> np.ndarray:
+        """The actions, counted from 0."""
+        choices = self.actions - space.start if space.start else self.actions
+        self.refuse("action", (choices < 0) | (choices >= space.n), f"which is not in {space}")
+        if self.masks is not None:
+            if self.masks.shape[1] != space.n:
+                raise ValueError(
+                    f"The log's action_mask has {self.masks.shape[1]} entries, but {space} needs {space.n}."
+                )
+            self.refuse("action", ~self.masks[self.states, choices], "which its action_mask forbids")
+        return choices
+
+    def blocks(self) -> Iterator[tuple[slice, slice]]:
+        """The episodes and the steps of each block."""
+        edges = np.searchsorted(self.ends, np.arange(0, len(self.states), BLOCK_STEPS))
+        for first, stop in pairwise(np.unique(np.append(edges, len(self.ends))).tolist()):
+            yield slice(first, stop), slice(self.ends[first - 1] + 1 if first else 0, self.ends[stop - 1] + 1)
+
+    def episodes(self, which: slice, steps: slice, choices: np.ndarray, notes: dict[str, np.ndarray]) -> Episodes:
+        """Consecutive episodes as the algorithms take them. `choices` and `notes` have a row for each of `steps`."""
+        ends, cut_at = self.ends[which] - steps.start, self.cut_at[which]
+        last, cut = np.zeros((2, len(choices)), bool)
+        last[ends], cut[ends] = True, cut_at >= 0
+        rows = {"observations": self.states[steps], "choices": choices, "rewards": self.rewards[steps]}
+        rows |= {"last": last, "cut": cut, "envs": np.zeros(len(last), np.uint8)}
+        return Episodes(rows | {"notes": notes}, cut_at[cut_at >= 0] if cut.any() else None)
+
+
+def _has(index: ObservationIndex, observation: Any) -> bool:
+    try:
+        return len(index.cells(observation)) == 1
+    except ValueError:
+        return False
+
+
+def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True, use_masks: bool = True) -> Log:
+    """Check a DataFrame or a Minari dataset, and lay it out. The caller's data is left as it is."""
+    if hasattr(log, "iterate_episodes"):
+        log = from_minari(log, "probability" if needs_probability else None)
+    columns = _columns(log, REQUIRED if needs_probability else REQUIRED[:-1])
+    order, ends = _episodes(columns["episode"])
+    actions, rewards = _actions(columns["action"])[order], np.asarray(cells.numbers(columns["reward"]), float)[order]
+    probabilities = None
+    if "probability" in columns:
+        chances = np.asarray(cells.numbers(columns["probability"]), float)
+        refuse(columns["probability"], (chances <= 0) | (chances > 1), "but it must be above 0 and at most 1")
+        probabilities = chances[order]
+
+    is_cut = np.zeros(len(ends), bool)
+    if "truncated" in columns:
+        marked = cells.flags(columns["truncated"])[order]
+        goes_on = marked & ~np.append(marked[1:], True)
+        goes_on[ends] = False
+        refuse(
+            columns["truncated"].iloc[order], goes_on, "but its episode goes on. Each episode needs an id of its own"
+        )
+        is_cut = marked[ends] & bootstrap_truncated
+    seen = columns["observation"].iloc[order]
+    if is_cut.any():
+        seen = _with_last_observations(seen, columns, ends[is_cut] if isinstance(order, slice) else order[ends[is_cut]])
+    batch = cells.batch_of(seen)
+    states, examples = cells.numbered(cells.flat(batch))
+    masks = None
+    if use_masks and "action_mask" in columns:
+        masks = cells.flat(cells.batch_of(columns["action_mask"]))[order] != 0
+        latest = np.ones((len(examples), masks.shape[1]), bool)
+        latest[states[: len(masks)]] = masks  # A log has no mask for a last state, so the latest seen there holds.
+        masks = np.vstack([masks, latest[states[len(masks) :]]])
+        states, examples = cells.numbered(np.column_stack([states, cells.numbered(masks)[0]]))
+        masks = masks[examples]
+    cut_at = np.full(len(ends), -1)
+    cut_at[is_cut] = states[len(actions) :]
+    observations = cells.mapped(lambda part: part[examples], batch)
+    return Log(
+        columns, order, states[: len(actions)], actions, rewards, probabilities, ends, cut_at, observations, masks
+    )
+
+
+def _columns(log: Any, required: tuple[str, ...]) -> dict[str, pd.Series]:
+    if not isinstance(log, pd.DataFrame):
+        raise TypeError(
+            f"A log is a pandas DataFrame or a Minari dataset, got {type(log).__name__}. "
+            "Read a file with pandas, as in pandas.read_csv(path)."
+        )
+    if any(name is not None and name not in log.columns for name in log.index.names):
+        levels = log.index.to_frame()  # As after set_index("episode").
+        log = log.assign(**{str(name): levels[name].array for name in log.index.names if name not in (None, *log)})
+    by_letters, columns = {name.replace("_", ""): name for name in REQUIRED + OPTIONAL}, {}
+    for position, given in enumerate(log.columns):
+        if name := by_letters.get(re.sub(r"[\W_]", "", str(given)).lower()):
+            if name in columns:
+                raise ValueError(f"The log has two columns for {name!r} among {list(log.columns)}. Drop one.")
+            columns[name] = log.iloc[:, position].rename(name)
+    if not len(log):
+        raise ValueError("The log has no rows.")
+    if missing := [name for name in required if name not in columns]:
+        raise ValueError(
+            f"The log has no column {' and no '.join(map(repr, missing))}. It needs {', '.join(required)}, "
+            f"and its columns are {list(log.columns)!r:.300}."
+        )
+    if columns["episode"].hasnans:  # A spreadsheet leaves rows with nothing in them.
+        filled = log.notna().any(axis=1).to_numpy()
+        columns = {name: column[filled] for name, column in columns.items()} if filled.any() else columns
+    return columns
+
+
+def _episodes(column: pd.Series) -> tuple[np.ndarray | slice, np.ndarray]:
+    """The rows, episode by episode, and the position of each episode's last one."""
+    codes, ids = pd.factorize(column)
+    refuse(column, codes < 0, "")
+    if ids.dtype.kind not in "iufb":
+        same, ids = pd.factorize(ids.astype(str).str.strip())
+        codes = same[codes]
+        refuse(column, (ids == "")[codes], "")
+    ends = np.flatnonzero(np.append(codes[1:] != codes[:-1], True))
+    if len(ends) == len(ids):
+        return slice(None), ends
+    # Where rows are interleaved they do not tell which episode came first, but a number in the ids does.
+    if ids.dtype.kind not in "iufb":
+        split = ids.str.extract(r"^(.*?)(\d+)$")
+        ids = split[1].astype(float) if split[0].nunique(dropna=False) == 1 else np.zeros(len(ids))
+    ranks = np.argsort(np.argsort(np.asarray(ids), kind="stable"))[codes]
+    return np.argsort(ranks, kind="stable"), np.cumsum(np.bincount(ranks)) - 1
+
+
+def _actions(column: pd.Series) -> np.ndarray:
+    actions = cells.flat(cells.batch_of(column))
+    if actions.shape[1] > 1:
+        refuse(
+            column.iloc[:1], [True], "but an action must be one number. numpy.ravel_multi_index makes one of several"
+        )
+    if actions.dtype.kind == "f":
+        refuse(column, (actions != np.rint(actions)) | (np.abs(actions) >= 2**53), "which is not a whole number")
+    return np.asarray(actions[:, 0], np.int64)
+
+
+def _with_last_observations(seen: pd.Series, columns: dict[str, pd.Series], rows: np.ndarray) -> pd.Series:
+    """The observations, followed by those at which the truncated episodes stopped."""
+    if "next_observation" not in columns:
+        refuse(
+            columns["truncated"].iloc[rows[:1]],
+            [True],
+            "but there is no column 'next_observation', whose value would complete the return. Add it, or pass "
+            "bootstrap_truncated=False to end returns where their episodes were cut",
+        )
+    last = columns["next_observation"].iloc[rows]
+    cells.batch_of(last)  # So that a fault is named with this column.
+    return pd.concat([seen, last]).rename(seen.name)

@@ -1,0 +1,185 @@
+"""A callback that keeps a run's steps as a log, with the probability of each action."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from sb3_ac_family.algorithms import MCExploringStarts
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.core.tabular import TabularAlgorithm
+from sb3_ac_family.experience.normalization import Normalization, raw_rewards
+from sb3_ac_family.experience.steps import Step
+from sb3_ac_family.logs import cells
+from sb3_ac_family.maths.arrays import concatenate, on_host
+from sb3_ac_family.policies.tabular import softened
+from sb3_ac_family.spaces.masks import MASKABLE
+
+GOES_ON, BEGINS, UNKNOWN = range(3)
+"""How a step follows the one recorded before it in its env. After a gap, its episode may have begun unseen."""
+
+
+class RecordLog(BaseCallback):
+    """Records a run with discrete actions, for `evaluate_logged` and `learn_from`. It may serve several runs.
+
+    It works with this package's classes, with SB3's and sb3-contrib's on-policy ones, and with `DQN` and `QRDQN`.
+    Observations and rewards are as they were before `VecNormalize`.
+    """
+
+    model: Any
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[dict[str, np.ndarray]] = []
+        self._latest: list[dict[str, np.ndarray]] = []
+        self._n_rollouts = 0
+        self._left_at: Any = None
+        """The observations that the last step led to."""
+
+    @property
+    def log(self) -> pd.DataFrame:
+        """The steps so far, episode by episode. One that is still under way counts as truncated."""
+        return self._frame(with_unfinished=True)
+
+    @property
+    def finished(self) -> pd.DataFrame:
+        """The same without the episodes under way, for use with `bootstrap_truncated=False`."""
+        return self._frame(with_unfinished=False)
+
+    def _init_callback(self) -> None:
+        model, kind = self.model, type(self.model)
+        if not isinstance(model.action_space, MASKABLE):
+            raise ValueError(f"RecordLog needs discrete actions, not {model.action_space}.")
+        is_epsilon_greedy = kind.predict in (DQN.predict, QRDQN.predict) and (
+            kind._sample_action is OffPolicyAlgorithm._sample_action
+        )
+        if not (is_epsilon_greedy or isinstance(model, FamilyAlgorithm | OnPolicyAlgorithm)):
+            raise ValueError(
+                f"RecordLog cannot know the probabilities with which {kind.__name__} acts. It records this package's "
+                "classes, on-policy ones such as PPO and A2C, and DQN and QRDQN with their own exploration."
+            )
+
+    def _on_training_start(self) -> None:
+        model, normalizer = self.model, self.model.get_vec_normalize_env()
+        self._scaling = Normalization(model.env, normalizer) if normalizer and normalizer.norm_obs else None
+        if model._last_obs is not self._left_at:
+            was_reset = self.locals.get("reset_num_timesteps") or not model.num_timesteps
+            self._links = np.full(model.n_envs, BEGINS if was_reset else UNKNOWN)
+            self._left_at, self._seen = model._last_obs, self._cells(model._last_obs, is_latest=True)
+
+    def _on_rollout_start(self) -> None:
+        self._n_rollouts += 1
+
+    def _on_step(self) -> bool:
+        model, seen = self.model, self.locals
+        step = getattr(model, "_step_under_way", None)
+        step = step or Step(seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"])
+        if model._last_obs is not self._left_at:  # The envs were reset, or these are the steps of other A3C workers.
+            has_gap = not isinstance(model, FamilyAlgorithm) or (self._links == UNKNOWN).any()
+            self._links = np.full(model.n_envs, UNKNOWN if has_gap else GOES_ON)
+            self._seen = self._cells(model._last_obs)
+        links = self._links
+        if isinstance(model, FamilyAlgorithm):
+            links = np.where(on_host(model._last_episode_starts), BEGINS, links)
+        actions = np.array(seen["clipped_actions" if "clipped_actions" in seen else "actions"])
+        actions = actions.reshape(model.n_envs, *model.action_space.shape)
+        rewards, masks = np.array(seen["rewards"]), self._masks()
+        if normalizer := model.get_vec_normalize_env():
+            rewards = raw_rewards(normalizer, rewards)
+        arrived = self._cells(step.new_obs, is_latest=True)
+        ends, truncated, following = self._outcome(step, arrived)
+        row = {
+            "observation": self._seen, "action": actions if actions.ndim == 1 else _objects(actions),
+            "reward": rewards.astype(float), "probability": self._chances(actions, masks, links).clip(max=1.0),
+            "truncated": truncated, "next_observation": following,
+            "action_mask": np.full(len(ends), None) if masks is None else _objects(masks.astype(int)),
+            "ends": ends, "link": links, "env": np.array(seen.get("env_indices", np.arange(len(ends)))),
+            "turn": self._n_rollouts * 2**24 + np.arange(len(ends)),
+        }  # fmt: skip
+        is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
+        self._latest.append({name: values[is_real] for name, values in row.items()})
+        if len(self._latest) == 256:  # Many small arrays take far more memory than their contents.
+            self._blocks.append(concatenate(self._latest))
+            self._latest = []
+        self._left_at, self._seen, self._links = step.new_obs, arrived, np.where(ends | ~is_real, BEGINS, GOES_ON)
+        return True
+
+    def _cells(self, observations: Any, is_latest: bool = False) -> np.ndarray:
+        observations = on_host(observations)
+        if self._scaling:
+            observations = (self._scaling.latest_raw if is_latest else self._scaling.raw)(observations)
+        return _objects(observations)
+
+    def _masks(self) -> np.ndarray | None:
+        steps: Any = getattr(self.model, "trajectory", None)
+        if steps is not None and "forbidden" in steps.notes:
+            return ~on_host(steps.notes["forbidden"][steps.pos])
+        masks = self.locals.get("action_masks")
+        return None if masks is None else np.reshape(masks, (self.model.n_envs, -1)) != 0
+
+    def _outcome(self, step: Step, arrived: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where an episode has ended, where it was truncated, and what each env showed before any reset."""
+        model, following = self.model, arrived.copy()
+        ends, truncated = np.array(on_host(step.ends)), np.array(on_host(step.truncated()))
+        is_tabular, last = isinstance(model, TabularAlgorithm), step.last_batch()
+        if is_tabular and step.idle is not None:  # A table's collector has replaced the last observations.
+            last = step.batch.observations  # type: ignore[attr-defined]
+        if last is not None and ends.any():
+            following[ends] = self._cells(last)[ends]
+        elif ends.any():
+            for env in np.flatnonzero(ends):
+                if (final := step.infos()[env].get("terminal_observation")) is not None:
+                    following[env] = self._cells(cells.mapped(lambda part: np.asarray(part)[None], final))[0]
+        if is_tabular and (cut := model.trajectory.cut_off.get(model.trajectory.pos)):
+            following[cut[0]] = self._cells(model.index.batch(cut[1]))[cut[0]]
+            if isinstance(model, MCExploringStarts):  # It starts another episode where it cuts one.
+                ends, truncated = ends | cut[0], truncated | cut[0]
+        return ends, truncated, following
+
+    def _chances(self, actions: np.ndarray, masks: np.ndarray | None, links: np.ndarray) -> np.ndarray:
+        """The probability with which each action was drawn. No update has been made since."""
+        model = self.model
+        if isinstance(model, TabularAlgorithm):
+            steps, policy = model.trajectory, model.policy
+            if "b" in steps.notes:
+                return steps.notes["b"][steps.pos]
+            rows = policy.probabilities(steps.all_observations[steps.pos], masks)
+            if isinstance(model, MCExploringStarts):
+                rows = np.where((links == BEGINS)[:, None], softened(rows, masks, 1.0), rows)
+            return rows[np.arange(len(rows)), actions - model.action_space.start]
+        if isinstance(model, OnPolicyAlgorithm):
+            return np.exp(self.locals["log_probs"].cpu().numpy().astype(float)).ravel()
+        ε = 1.0 if model.num_timesteps - model.n_envs < self.locals["learning_starts"] else model.exploration_rate
+        return ε / model.action_space.n + (1 - ε) * (actions == model.predict(model._last_obs, deterministic=True)[0])
+
+    def _frame(self, with_unfinished: bool) -> pd.DataFrame:
+        names = ["observation", "action", "reward", "probability", "truncated", "next_observation"]
+        if not any(len(block["ends"]) for block in self._blocks + self._latest):
+            return pd.DataFrame(columns=["episode", *names])
+        steps = concatenate(self._blocks + self._latest)
+        # Two rollouts of one A3C worker may be shown side by side, so time goes by turns within an env.
+        order = np.lexsort((steps["turn"], steps["env"]))
+        links, ends, envs = steps["link"][order], steps["ends"][order], steps["env"][order]
+        starts = np.flatnonzero((links != GOES_ON) | np.append(True, ends[:-1] | (envs[1:] != envs[:-1])))
+        lasts = np.append(starts[1:], len(order)) - 1
+        steps["truncated"][order[lasts]] |= ~ends[lasts]
+        kept = np.flatnonzero((links[starts] == BEGINS) & (ends[lasts] | with_unfinished))
+        kept = kept[np.argsort(order[lasts[kept]])]  # In the order in which they ended.
+        lengths = (lasts - starts + 1)[kept]
+        rows = order[np.repeat(lasts[kept] + 1 - lengths.cumsum(), lengths) + np.arange(lengths.sum())]
+        if (has_mask := pd.notna(steps["action_mask"])).any():
+            everything = [1] * len(steps["action_mask"][has_mask.argmax()])
+            steps["action_mask"] = _objects([mask or everything for mask in steps["action_mask"]])
+            names.append("action_mask")
+        episodes = {"episode": np.repeat(np.arange(len(kept)), lengths)}
+        return pd.DataFrame(episodes | {name: steps[name][rows] for name in names}).infer_objects()
+
+
+def _objects(batch: Any) -> np.ndarray:
+    """A copy of a batch with a cell for each env."""
+    return np.fromiter(cells.each(batch, as_lists=True), object)
