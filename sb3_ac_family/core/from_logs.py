@@ -35,7 +35,8 @@ class LearnsFromLogs(TabularAlgorithm):
                 f"{type(self).__name__} needs an env or an env id. To learn only from logs, give it env=None with both "
                 "observation_space= and action_space=."
             )
-        super().__init__(policy, env, **given | {"_init_setup_model": _init_setup_model and env is not None})
+        given["_init_setup_model"] = _init_setup_model and env is not None
+        super().__init__(policy, env, **given)
         if observation_space is not None and action_space is not None:
             self.observation_space, self.action_space, self.n_envs = observation_space, action_space, 1
             self._setup_model()

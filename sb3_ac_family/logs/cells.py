@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 Batch = Any
 """An array with a row for each cell, or a tuple or dict of batches."""
+SAMPLE_ROWS = 50_000
 TRUTH = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
 
 
@@ -145,7 +146,10 @@ def shaped(batch: Batch, space: spaces.Space) -> Batch:
 
 
 def numbered(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each row, which equal rows share, and for each number a row that has it."""
+    """A number for each row, which only equal rows share, and for each number a row that has it."""
+    some = matrix[:: max(1, len(matrix) // SAMPLE_ROWS), 0]
+    if matrix.dtype.kind == "f" and len(some) >= SAMPLE_ROWS and len(pd.unique(some)) == len(some):
+        return np.arange(len(matrix)), np.arange(len(matrix))  # Too few repeat to be worth a hash table of all.
     codes, distinct = pd.factorize(matrix[:, 0])
     for column in matrix.T[1:]:
         if len(distinct) == len(matrix):

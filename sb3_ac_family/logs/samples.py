@@ -9,7 +9,7 @@ import pandas as pd
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.fitted import CountedMDP, grouped, has_few_states, successors
-from sb3_ac_family.logs.reading import Log
+from sb3_ac_family.logs.reading import BLOCK_STEPS, Log
 from sb3_ac_family.maths.importance import following, log_discounting_aware_weights, log_ratios_so_far
 
 LARGEST_LOG_WEIGHT = 200.0
@@ -147,8 +147,10 @@ class Evidence:
         marks, keys = np.zeros(self.log.n_states, np.uint64), np.zeros(len(self.lengths), np.uint64)
         for part in cells.parts(self.log.observations):
             columns = part.reshape(len(part), -1)
-            for column in columns.T[:: -(-columns.shape[1] // 16)]:
-                marks = pd.util.hash_array(marks + _hashed(column))
+            for first in range(0, len(marks), BLOCK_STEPS):
+                rows = slice(first, first + BLOCK_STEPS)
+                for column in columns[rows].T[:: -(-columns.shape[1] // 16)]:
+                    marks[rows] = pd.util.hash_array(marks[rows] + _hashed(column))
         for which, episodes in self.blocks():
             step = (episodes.times * self.chances.shape[1] + episodes.choices).astype(np.uint64)
             mixed = pd.util.hash_array(marks[episodes.observations] + 3 * _hashed(episodes.rewards) + step)

@@ -21,6 +21,7 @@ from sb3_ac_family import (
     exact_return,
 )
 from sb3_ac_family.envs import FiniteMDPEnv
+from sb3_ac_family.logs import cells
 from tests.logs.coverage import Task, trial
 from tests.logs.tasks import bandit_log, play, uniform
 from tests.mdp.random_mdps import random_mdp, random_policy
@@ -96,6 +97,12 @@ def test_real_vectors_reach_a_model_in_its_own_units(algorithm):
     result = evaluate_logged(log, model)
     assert log["probability"].std() > 0.03
     assert result["value"].tolist()[:3] == pytest.approx([len(log) / log["episode"].nunique()] * 3, rel=1e-4)
+
+
+def test_real_vectors_need_not_be_searched_for_repeats(monkeypatch):
+    searched, _ = trial(task := Task(10, 0.2, 100, kind="real vectors"), 0)
+    monkeypatch.setattr(cells, "SAMPLE_ROWS", 100)
+    pd.testing.assert_frame_equal(trial(task, 0)[0], searched)
 
 
 def test_q_is_fitted_on_real_vectors_too():
