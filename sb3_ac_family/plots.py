@@ -12,6 +12,8 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from sb3_ac_family.envs.racetrack import MAX_SPEED, RacetrackEnv, routes
+from sb3_ac_family.envs.single import COLOURS
 from sb3_ac_family.mdp import Solution
 from sb3_ac_family.mdp.blackjack import HIT, SHAPE, STICK
 
@@ -33,20 +35,27 @@ def plot_grid(
 ) -> Figure:
     """Draw the values of a grid world as colours and its policy as arrows. Unvisited states are grey.
 
+    A racetrack is drawn with the greedy route from each start, where no acceleration is dropped. A route ends in a
+    cross where it leaves the track, and in a square where the car stays put or meets an unvisited state.
+
     Args:
         source: A tabular model, or a `Solution` of a `FiniteMDP`.
-        env: FrozenLake or CliffWalking, or their id, to take the layout from. By default, the model's env.
+        env: FrozenLake, CliffWalking or Racetrack, or their id, to take the layout from. By default, the model's env.
         shape: (rows, columns) of any other grid. Observations with two numbers are read as (row, column).
         arrows: A symbol for each action of any other grid, such as "↑→↓←". Without them, actions are numbered.
         ax: Where to draw. By default, a new figure.
     """
     values, actions = _tables(source)
-    letters, known_arrows = _layout(env if env is not None else _env_of(source))
+    world = gym.make(env).unwrapped if isinstance(env, str) else getattr(env, "unwrapped", None) or _env_of(source)
+    if isinstance(world, RacetrackEnv) and shape is None:
+        return _draw_routes(world.track, np.where(np.isnan(values), -1, actions), ax)
+    letters, known_arrows = _layout(world)
     shape = shape or (values.shape if letters is None else letters.shape)
     if len(shape) != 2 or np.prod(shape) != values.size:
+        fault = f"does not fill a grid of shape {shape}" if len(shape) == 2 else "has no rows and columns of its own"
         raise ValueError(
-            f"A table of shape {values.shape} does not fill a grid of shape {shape}. "
-            "Pass shape=(rows, columns), or env= for FrozenLake and CliffWalking."
+            f"A table of shape {values.shape} {fault}. "
+            "Pass shape=(rows, columns), or env= for FrozenLake, CliffWalking and Racetrack."
         )
     symbols = arrows or known_arrows or [str(action) for action in range(source.q_values.shape[-1])]
     if len(symbols) != source.q_values.shape[-1]:
@@ -126,6 +135,23 @@ def _draw_panels(table: np.ndarray, axes: Sequence[Axes] | None, **style: Any) -
     return axes
 
 
+def _draw_routes(track: tuple[str, ...], actions: np.ndarray, ax: Axes | None) -> Figure:
+    n_rows, n_columns = len(track), len(track[0])
+    if actions.shape != (needed := (n_rows, n_columns, MAX_SPEED + 1, MAX_SPEED + 1)):
+        raise ValueError(f"This track needs a table of shape {needed}, but the source's has {actions.shape}.")
+    if ax is None:
+        inches = min(0.35, 9 / max(n_rows, n_columns))
+        ax = plt.subplots(figsize=(inches * n_columns + 0.3, inches * n_rows + 0.3), layout="constrained")[1]
+    ax.imshow(np.array([[COLOURS[cell] for cell in row] for row in track], np.uint8))
+    for route, end in routes(track, actions):
+        rows, columns = np.array(route)[:, :2].T
+        (line,) = ax.plot(columns, rows, marker="o", markersize=4, alpha=0.85)
+        if end != "F":
+            ax.scatter(columns[-1], rows[-1], s=90, marker="x" if end == "#" else "s", color=line.get_color(), zorder=3)
+    ax.set(xticks=[], yticks=[])
+    return ax.get_figure(root=True)  # type: ignore[return-value]
+
+
 def _tables(source: Any) -> tuple[np.ndarray, np.ndarray]:
     """V, which is NaN where there is no estimate, and the index of the policy's likeliest action."""
     if isinstance(source, Solution):
@@ -149,13 +175,20 @@ def _blackjack_tables(source: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _env_of(source: Any) -> gym.Env | None:
-    venv = getattr(source, "env", None)
-    return venv.get_attr("unwrapped", 0)[0] if venv is not None and venv.has_attr("P") else None
+    venv, mdp = getattr(source, "env", None), getattr(source, "mdp", None)
+    if venv is not None and (venv.has_attr("P") or venv.has_attr("track")):
+        return venv.get_attr("unwrapped", 0)[0]
+    if venv is not None and venv.has_attr("mdp"):
+        mdp = venv.get_attr("mdp", 0)[0]
+    # An MDP does not keep its track, but that of Racetrack-v0 is known by its states.
+    if mdp is not None and mdp.index.shape[2:] == (MAX_SPEED + 1, MAX_SPEED + 1):
+        usual = RacetrackEnv()
+        return usual if mdp.index.shape == usual.mdp.index.shape and set(mdp.cells) == set(usual.mdp.cells) else None
+    return None
 
 
-def _layout(env: gym.Env | str | None) -> tuple[np.ndarray | None, str | None]:
+def _layout(world: gym.Env | None) -> tuple[np.ndarray | None, str | None]:
     """A letter for each cell in which nobody acts, and the arrow of each action."""
-    world = gym.make(env).unwrapped if isinstance(env, str) else getattr(env, "unwrapped", None)
     if isinstance(world, FrozenLakeEnv):
         letters = np.asarray(world.desc, dtype=str)
         return np.where(np.isin(letters, ["H", "G"]), letters, ""), "←↓→↑"

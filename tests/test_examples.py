@@ -17,12 +17,24 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("figure_5_2", {"n_steps": 5000}, None),
         ("figure_5_3", {"n_runs": 3, "most_episodes": 20}, pytest.approx(10.156, abs=1e-3)),
         ("figure_5_4", {"n_runs": 2, "n_steps": 2000}, None),
+        ("racetrack", {"n_steps": 5000}, None),
     ],
 )
 def test_an_example_draws_its_picture(name, budget, result, tmp_path):
     main = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
     assert main(**budget, picture=tmp_path / "picture.png") == result
     assert plt.imread(tmp_path / "picture.png").std() > 0.05
+    plt.close("all")
+
+
+def test_reinforce_on_the_corridor_follows_the_exact_gradient(tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "figure_13_1.py"))
+    returns = example["main"](n_runs=40, n_episodes=60, picture=tmp_path / "{}.png")
+    exact = list(example["exact_ascent"](2**-13, 60))
+    assert exact[0] == pytest.approx(-82.11, abs=0.01)
+    assert returns[-13, None] == pytest.approx(exact[-3], abs=10)  # A return's spread is about its size.
+    assert returns[-9, -6] == pytest.approx(-11.657, abs=3)
+    assert all(plt.imread(tmp_path / f"{number}.png").std() > 0.05 for number in ("13_1", "13_2"))
     plt.close("all")
 
 

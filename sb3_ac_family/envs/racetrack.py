@@ -1,6 +1,6 @@
 """The racetrack of Sutton and Barto's Exercise 5.12."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
@@ -60,10 +60,29 @@ class RacetrackEnv(FiniteMDPEnv):
         return rows
 
 
+def routes(track: tuple[str, ...], actions: np.ndarray) -> Iterator[tuple[list[Car], str]]:
+    """From each start, where a table of actions leads if no acceleration is dropped, and how that ends.
+
+    The end is "F" at the finish, "#" off the track, and "." where the car stays put or its action is negative.
+    """
+    for car in _starts(track):
+        route, cell = [car], "."
+        while cell == "." and actions[car] >= 0:
+            cell, car = _drive(track, car, ACCELERATIONS[actions[car]])
+            if car == route[-1]:
+                break
+            route.append(car)
+        yield route, cell
+
+
+def _starts(track: tuple[str, ...]) -> list[Car]:
+    return [(row, column, 0, 0) for row, line in enumerate(track) for column, cell in enumerate(line) if cell == "S"]
+
+
 @lru_cache(maxsize=4)
 def _racetrack_mdp(track: tuple[str, ...], slip: float) -> FiniteMDP:
     """The MDP of a track. Its states are the positions and speeds that a car can reach, in breadth-first order."""
-    starts = [(row, column, 0, 0) for row, line in enumerate(track) for column, cell in enumerate(line) if cell == "S"]
+    starts = _starts(track)
     cars: list[Car] = list(starts)
     numbers = {car: state for state, car in enumerate(cars)}
     rows = []
@@ -87,7 +106,7 @@ def _racetrack_mdp(track: tuple[str, ...], slip: float) -> FiniteMDP:
 
 
 def _drive(track: tuple[str, ...], car: Car, acceleration: tuple[int, ...]) -> tuple[str, Car]:
-    """Move along a straight line. Returns the first "F" or "#" on the way, or else ".", and the car after the move."""
+    """Move along a straight line. Returns the first "F" or "#" on the way, or else ".", and where the car then is."""
     row, column, *speeds = car
     up, right = (min(max(speed + change, 0), MAX_SPEED) for speed, change in zip(speeds, acceleration, strict=True))
     if up == right == 0:
@@ -97,5 +116,5 @@ def _drive(track: tuple[str, ...], car: Car, acceleration: tuple[int, ...]) -> t
         y, x = row - int(up * step / n_cells + 0.5), column + int(right * step / n_cells + 0.5)
         cell = track[y][x] if y >= 0 and x < len(track[0]) else "#"
         if cell in "F#":
-            return cell, car
+            return cell, (y, x, up, right)
     return ".", (row - up, column + right, up, right)
