@@ -15,7 +15,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.image import imsave
 
 from sb3_ac_family.compare.curves import check_clock, plot_each_task
-from sb3_ac_family.compare.results import load, to_frame
+from sb3_ac_family.compare.results import load, summarize, to_frame
 from sb3_ac_family.compare.sections import Table, build_sections
 from sb3_ac_family.compare.store import Record
 from sb3_ac_family.core.files import atomic_write
@@ -65,6 +65,17 @@ def write_report(
         with atomic_write(Path(output or folders[0], name)) as file:
             file.write(content)
     return summary
+
+
+def scores_html(results: pd.DataFrame, n_failures: int = 0) -> str:
+    """For a notebook: the final scores, with a row for each task and algorithm."""
+    scores = summarize(results)[["task", "algo", "seeds", "mean", "mean_low", "mean_high", "train_seconds"]]
+    table = scores.to_html(
+        index=False, na_rep="", float_format="{:.4g}".format, classes="tex2jax_ignore mathjax_ignore"
+    )
+    return table + (
+        f"<p>Failed runs, which are left out: {n_failures}. See <code>failures</code>.</p>" * bool(n_failures)
+    )
 
 
 def _png(pixels: np.ndarray) -> bytes:
