@@ -57,7 +57,7 @@ class Constructed(Saveable):
     tensorboard_log: str | None = setting(default=None, doc="The folder for TensorBoard's files.")
     _stats_window_size: Count = setting(alias="stats_window_size", default=100, doc="Episodes in the logged means.")
 
-    rng: np.random.Generator = state()
+    rng: np.random.Generator = state(resumed=True)
     """The model's own source of randomness."""
     _n_learn_calls: int = state(0, saved=True)
     _device_is_auto: bool = state()
@@ -107,7 +107,13 @@ class Constructed(Saveable):
             env = BoundedMonitor(env)
         if isinstance(env, gym.Env):
             env = QuickVecEnv(env)
-        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if wrapped is not env and isinstance(wrapped.unwrapped, GymVecEnv) and wrapped.unwrapped.transposed:
+            raise ValueError(
+                f"SB3 would take the channels of {env.observation_space} for its height. Stack the frames of so small "
+                "an image on a DummyVecEnv, where the channels come last."
+            )
+        return wrapped
 
     def _setup_model(self) -> None:
         """Check the settings, which `load` writes without a check, and build the model."""
@@ -172,6 +178,7 @@ class Constructed(Saveable):
         if isinstance(simulator, GymVecEnv) and env is simulator.vector_env:
             env = simulator  # It knows how far the episodes have got.
         super().set_env(env, force_reset)
+        self._reset_marks = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""
@@ -179,6 +186,7 @@ class Constructed(Saveable):
             seed = int(np.random.default_rng([seed, self._n_learn_calls, self.num_timesteps]).integers(2**31))
         super().set_random_seed(seed)
         entropy = np.random.randint(2**31) if seed is None else seed  # noqa: NPY002 (follows SB3's global seeding)
+        self._global_draws = None
         # Spawned, because default_rng(seed) is the very stream that Gymnasium gives the env.
         self.rng = np.random.default_rng(entropy).spawn(1)[0]
 
