@@ -51,6 +51,7 @@ nav:
       - saving.md
       - zoo.md
       - comparing.md
+      - logs.md
       - exact.md
       - limits.md
       - architecture.md

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from sb3_ac_family.compare import store
 from sb3_ac_family.compare.curves import check_clock
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.report import write_report
+from sb3_ac_family.compare.report import scores_html, write_report
 from sb3_ac_family.compare.results import read_results
 from sb3_ac_family.compare.settings import Run, Variant
 
@@ -40,6 +40,9 @@ class Comparison:
     summary: str = field(repr=False)
     n_trained: int
     failures: dict[str, str]
+
+    def _repr_html_(self) -> str:
+        return scores_html(self.results, len(self.failures))
 
 
 def compare(

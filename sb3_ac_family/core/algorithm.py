@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_ac_family import checks
 from sb3_ac_family.core.construction import Constructed
+from sb3_ac_family.core.display import model_html
 from sb3_ac_family.core.resuming import global_draws, set_global_draws
 from sb3_ac_family.declarations import state
 from sb3_ac_family.experience.last_observation import last_observations_copied
@@ -120,6 +121,9 @@ class FamilyAlgorithm(Constructed):
         if isinstance(self.action_space, spaces.Box):
             raise ValueError(f"action_probabilities needs discrete actions, not {self.action_space}")
         return self.policy.action_probabilities(observation, self._masks_for(observation, action_masks), **memory)
+
+    def _repr_html_(self) -> str:
+        return model_html(self)
 
     def _masks_for(self, observation: Any, given: Any) -> Any:
         return attached_masks(observation) if given is None and self.use_action_mask else given
