@@ -170,7 +170,7 @@ class GymVecEnv(BatchedVecEnv):
     def _masks_by_env(self, indices: VecEnvIndices) -> list[Any]:
         """An env that is about to be reset ignores its action, and its last state may allow none."""
         if not self.masks_at_once:
-            masks = self._of_members(None, "action_masks")
+            masks: Any = self._of_members(None, "action_masks")
         elif isinstance(masks := on_host(self.masks_at_once()), tuple):
             masks = np.concatenate(masks, axis=1)
         resting = np.zeros(self.num_envs, bool) if self.resting is None else on_host(self.resting)

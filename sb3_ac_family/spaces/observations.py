@@ -30,7 +30,7 @@ def laid_out(space: spaces.Space) -> spaces.Space:
     if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
         return spaces.MultiDiscrete(space.nvec.ravel(), start=space.start.ravel())
     if isinstance(space, spaces.Box) and not space.shape:
-        return spaces.Box(space.low[None], space.high[None], dtype=space.dtype)  # type: ignore[arg-type]
+        return spaces.Box(space.low[None], space.high[None], dtype=space.dtype)
     # SB3 transposes the images of other spaces with a wrapper, but not those inside a Tuple.
     if isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space):
         height, width, channels = space.shape
