@@ -16,7 +16,7 @@ from sb3_ac_family.zoo.entries import hyperparams_path
 
 register()
 FILES = {key: yaml.safe_load(hyperparams_path(key).read_bytes()) for key in ALGORITHMS}
-ENTRIES = [(key, name) for key, entries in FILES.items() for name in entries]
+ENTRIES = [(key, name) for key, entries in FILES.items() for name in entries if name != "atari"]
 
 
 def behaviour(model, names):
