@@ -1,0 +1,127 @@
+"""Reference scores: for each task, the return that counts as 0 and the one that counts as 1."""
+
+import codecs
+import csv
+import io
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+
+from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
+from sb3_ac_family.zoo.values import DOTTED
+
+Bounds = dict[str, tuple[float, float]]
+ReferenceScores = Mapping[str, tuple[float, float]] | str | os.PathLike[str]
+HEADINGS = [("env", "task", "game"), ("low", "min", "random"), ("high", "max", "human", "expert")]
+LAYOUT = "Write a CSV file with the header env,low,high and rows such as CartPole-v1,22,500."
+
+
+def read_reference(scores: ReferenceScores) -> Bounds:
+    """The checked scores of a mapping or of a CSV file."""
+    if not isinstance(scores, Mapping | str | os.PathLike):
+        raise ComparisonError("reference_scores must be a CSV file's path, or a dict as in {'CartPole-v1': (22, 500)}.")
+    rows = (
+        [("reference_scores", *row) for row in scores.items()] if isinstance(scores, Mapping) else _read(Path(scores))
+    )
+    problems = Problems()
+    found: Bounds = {}
+    for place, name, pair in rows:
+        with problems.noting(place):
+            ends = tuple(pair) if isinstance(pair, Iterable) else ()
+            if not isinstance(name, str) or not name:
+                raise ComparisonError(f"{place}: {name!r} is no env id.")
+            if len(ends) != 2 or not all(isinstance(end, Real) and math.isfinite(end) for end in ends):
+                raise ComparisonError(f"{place}: {name} needs two finite numbers, low and high, not {pair!r}.")
+            if ends[0] >= ends[1]:
+                raise ComparisonError(f"{place}: the low score of {name}, {ends[0]:g}, must be below the high one.")
+            if _folded(name) in map(_folded, found):
+                raise ComparisonError(f"{place}: {name} appears twice. Keep one.")
+            found[name] = (float(ends[0]), float(ends[1]))
+    problems.raise_any()
+    return found
+
+
+def bounds_of(tasks: Iterable[str], reference: Bounds) -> Bounds:
+    """Each task's scores, under the longest name that its title begins with: its env's id, or more of the title."""
+    found, lacking = {}, []
+    for task in tasks:
+        names = [name for name in reference if re.match(re.escape(_folded(name)) + r"($|, | \()", _folded(task))]
+        if names:
+            found[task] = reference[max(names, key=len)]
+        else:
+            like = nearest(re.split(r"[ ,]", task)[0], reference, cutoff=0.6)
+            lacking.append(f"The reference scores have no row for {task}." + f" The nearest is {like}." * bool(like))
+    if lacking:  # One task on another scale would distort the whole aggregate.
+        raise ComparisonError("\n".join([*lacking, "Give scores for every task, or for none."]))
+    return found
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.lower().split())
+
+
+def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
+    lines = io.StringIO(_text(path), newline=None).readlines()
+    # Excel heeds a first line such as "sep=;".
+    numbered = [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.startswith(("#", "sep="))]
+    delimiter = max(",;\t", key=numbered[0][1].count) if numbered else ","
+    try:
+        rows = [(n, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])) for n, line in numbered]
+    except csv.Error as error:
+        raise ComparisonError(f"{path} is no CSV file ({error}). {LAYOUT}") from error
+    rows = [(n, [cell.strip() for cell in cells]) for n, cells in rows if "".join(cells).strip()]
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    columns = [[index for index, cell in enumerate(header) if cell in names] for names in HEADINGS]
+    for names, matches in zip(HEADINGS, columns, strict=True):
+        if len(matches) != 1:
+            raise ComparisonError(f"{path} needs exactly one column named {' or '.join(names)}. {LAYOUT}")
+    if len(rows) == 1:
+        raise ComparisonError(f"{path} has no rows. {LAYOUT}")
+
+    problems, found = Problems(), []
+    for n, cells in rows[1:]:
+        with problems.noting(place := f"{path}, line {n}"):
+            if len(cells) <= max(map(max, columns)) or any(cells[len(header) :]):
+                raise ComparisonError(
+                    f"{place} has {len(cells)} cells under {len(header)} headings. "
+                    "Write numbers without commas, and put a name that has one in quotes."
+                )
+            name, low, high = (cells[index] for (index,) in columns)
+            found.append(
+                (place, name.removeprefix("'"), (_number(low, delimiter, place), _number(high, delimiter, place)))
+            )
+    problems.raise_any()
+    return found
+
+
+def _text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise ComparisonError(f"Cannot read the reference scores {path}: {error.strerror}.") from error
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf")):
+        raise ComparisonError(f"{path} is a workbook. Save it as CSV.")
+    try:
+        return content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except UnicodeDecodeError:  # Excel's plain "CSV" on Windows.
+        return content.decode("cp1252", errors="replace")
+
+
+def _number(text: str, delimiter: str, place: str) -> float:
+    """A spreadsheet that writes semicolons writes decimal commas, and may write 12.135 for twelve thousand."""
+    typed = text.replace("−", "-")
+    digits = typed.lstrip("+-")
+    if re.fullmatch(
+        DOTTED, digits if delimiter == ";" and "." in digits else digits.replace(".", "!").replace(",", ".")
+    ):
+        whole, decimal = re.sub("[.,]", "", text), text.replace(",", ".") + "0"
+        raise ComparisonError(f"{place}: {text} may have a thousands separator. Write {whole} or {decimal}.")
+    try:
+        return float(typed.replace(",", "."))
+    except ValueError:
+        raise ComparisonError(f"{place}: {text!r} is not a plain number, such as -280.2 or 12135.") from None
