@@ -1,4 +1,4 @@
-"""A toy algorithm on the shared base. As a script, it is the zoo's train command with this algorithm added."""
+"""A toy algorithm on the shared base. Importing it registers it, and as a script it is the zoo's train command."""
 
 from pathlib import Path
 
@@ -25,8 +25,9 @@ def suggest(trial):
     trial.suggest_float("learning_rate", 1e-4, 1e-2, log=True)
 
 
+register_algorithm("sign_pg", ZooAlgorithm(SignPG, suggest), Path(__file__).with_suffix(".yml"))
+
 if __name__ == "__main__":
     from rl_zoo3.train import train
 
-    register_algorithm("sign_pg", ZooAlgorithm(SignPG, suggest), Path(__file__).with_suffix(".yml"))
     train()

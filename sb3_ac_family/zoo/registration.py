@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,9 @@ from typing import Any
 
 import gymnasium as gym
 import yaml
+from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.files.archive import TRUSTED_FOLDERS
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
@@ -22,17 +25,57 @@ from sb3_ac_family.zoo.tuning import run_trial
 from sb3_ac_family.zoo.values import NumberLoader
 
 Entries = tuple[dict[str, Any], dict[str, Any]]
+MASKABLE_PPO = "ppo_mask"
 _files: dict[str, Path] = {}
 
 
 def register() -> None:
-    """Add every algorithm of the package to rl-zoo3. Calling it again changes nothing."""
+    """Add every algorithm of the package to rl-zoo3, and `MaskablePPO`. Calling it again changes nothing."""
     for key, algorithm in ALGORITHMS.items():
         register_algorithm(key, algorithm, hyperparams_path(key))
+    _register_maskable_ppo()
+
+
+def _register_maskable_ppo() -> None:
+    """With the entries and the search space of the zoo's PPO."""
+    import rl_zoo3
+    from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+
+    from sb3_ac_family.zoo.maskable import MaskablePPO
+
+    if MASKABLE_PPO not in rl_zoo3.ALGOS:
+        register_algorithm(MASKABLE_PPO, ZooAlgorithm(MaskablePPO), built_in_file("ppo"))
+        HYPERPARAMS_SAMPLER[MASKABLE_PPO] = HYPERPARAMS_SAMPLER["ppo"]
+        HYPERPARAMS_CONVERTER[MASKABLE_PPO] = HYPERPARAMS_CONVERTER["ppo"]
+
+
+def built_in_file(key: str) -> Path:
+    """Where the zoo keeps the entries of one of its own algorithms."""
+    import rl_zoo3
+
+    return Path(rl_zoo3.__file__).parent / "hyperparams" / f"{key}.yml"
+
+
+def registered_file(key: str) -> Path | None:
+    """The file that `register_algorithm` was given for `key`."""
+    return _files.get(key)
+
+
+def is_users(key: str) -> bool:
+    """Whether `key` is known only to a process that has run the user's `register_algorithm`."""
+    return key in _files and key not in (*ALGORITHMS, MASKABLE_PPO)
 
 
 def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.PathLike[str]) -> None:
-    """Add one algorithm to rl-zoo3 under `key`, with the YAML file to read when the user gives no `-conf`."""
+    """Add one algorithm to rl-zoo3 and to `compare` under `key`, with the YAML file that holds its entries.
+
+    A class that is defined again, as when a notebook's cell is run twice, replaces its namesake.
+    """
+    given = getattr(algorithm, "algorithm", None)
+    if not (isinstance(given, type) and issubclass(given, BaseAlgorithm)):
+        raise TypeError(f"algorithm must be ZooAlgorithm(YourClass), with an SB3 algorithm's class, not {algorithm!r}")
+    if not re.fullmatch(r"\w[\w-]*", key):  # It names a folder.
+        raise ValueError(f"A key is made of letters, digits, _ and -, such as 'my_pg', not {key!r}")
     try:
         import rl_zoo3
         from rl_zoo3.exp_manager import ExperimentManager
@@ -46,14 +89,16 @@ def register_algorithm(key: str, algorithm: ZooAlgorithm, hyperparams: str | os.
             f"rl-zoo3's internals are not where version 2.9 keeps them ({error}). "
             "Install rl-zoo3 2.9, or upgrade sb3-ac-family."
         ) from error
-    if ALGOS.setdefault(key, algorithm.algorithm) is not algorithm.algorithm:
-        raise ValueError(f"The zoo already has an algorithm under the key {key!r}: {ALGOS[key].__name__}")
+    known = ALGOS.get(key, given)
+    if known is not given and not (is_users(key) and known.__qualname__ == given.__qualname__):
+        raise ValueError(f"The zoo already has an algorithm under the key {key!r}: {known.__name__}")
+    ALGOS[key] = given
     HYPERPARAMS_SAMPLER[key], HYPERPARAMS_CONVERTER[key] = algorithm.sample, dict  # type: ignore[assignment]
     if not _files:
         for name, method in wrapped.items():
             setattr(ExperimentManager, name, method)
         rl_zoo3.create_test_env = rl_zoo3.utils.create_test_env = create_test_env
-    _files[key] = Path(hyperparams)
+    _files[key] = Path(hyperparams).absolute()
 
 
 def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
@@ -84,7 +129,8 @@ def _reading(read: Callable[[Any], Entries]) -> Callable[[Any], Entries]:
         except ValueError as error:
             raise ValueError(f"{_source(manager)}: {error}") from error
         if is_shipped and name == "default":
-            fitted = fit_to_observations(entry, _observation_space(manager, entry))
+            is_ours = issubclass(ALGOS[manager.algo], FamilyAlgorithm)
+            fitted = fit_to_observations(entry, _observation_space(manager, entry), is_ours)
             if changes := {key: value for key, value in fitted.items() if key not in given and value != entry.get(key)}:
                 print(f"Changed to suit the observations: {changes}")
             entry |= changes
