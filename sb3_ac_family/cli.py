@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--envs", required=True, metavar="ENV", help="Gymnasium ids", **words)
     add("--env-kwargs", metavar="NAME:VALUE", help="arguments of the envs, in training and evaluation", **words)
-    add("--gym-packages", metavar="MODULE", help="modules that register your envs", **words)
+    add("--gym-packages", metavar="MODULE", help="modules that register your envs and algorithms", **words)
     add("--seeds", type=int, default=5, metavar="N", help="how many seeds (default: 5)")
     add("--first-seed", type=int, default=0, metavar="SEED", help="where the seeds start (default: 0)")
     add("-n", "--n-timesteps", metavar="N", help="steps a run (default: the entries', if they agree)")
@@ -75,7 +75,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--stochastic", action="store_true", help="sample actions, rather than take the greedy one")
     add = compare.add_argument_group("where to run").add_argument
     add("-j", "--jobs", type=int, metavar="N", help="runs at a time (default: one for each core)")
-    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler of yours, in place of a local cluster")
+    add(
+        "--scheduler", metavar="ADDRESS", help="a Dask scheduler of yours, whose workers train in place of this machine"
+    )
     add("--device", default="cpu", help="torch device of every run (default: cpu)")
     compare.add_argument("--no-progress", action="store_true", help="show no progress bar")
 
@@ -85,9 +87,16 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("-o", "--output", metavar="FOLDER", help="where the report goes (default: the first folder)")
     for command in (compare, report):
         command.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="time axis (default: wall)")
+        command.add_argument(
+            "--reference-scores",
+            metavar="FILE",
+            help="a CSV file of env,low,high: the returns that count as 0 and 1 across tasks "
+            "(default: each task's lowest and highest evaluation)",
+        )
 
     listing = commands.add_parser("list", help="show the algorithms, their spaces and their tuned tasks")
     listing.set_defaults(command=_list)
+    listing.add_argument("--gym-packages", metavar="MODULE", help="modules that register your algorithms", **words)
     return parser
 
 
@@ -159,6 +168,7 @@ def _compare(arguments: argparse.Namespace) -> int:
             jobs=arguments.jobs,
             scheduler=arguments.scheduler,
             clock=arguments.clock,
+            reference_scores=arguments.reference_scores,
             progress_bar=not arguments.no_progress,
         )
     _show(comparison.summary, arguments.output)
@@ -171,7 +181,8 @@ def _report(arguments: argparse.Namespace) -> int:
     from sb3_ac_family.compare import write_report
 
     output = arguments.output or arguments.folders[0]
-    _show(write_report(*arguments.folders, output=output, clock=arguments.clock), output)
+    options = {"output": output, "clock": arguments.clock, "reference_scores": arguments.reference_scores}
+    _show(write_report(*arguments.folders, **options), output)
     return 0
 
 
@@ -180,9 +191,11 @@ def _show(summary: str, output: str) -> None:
     print(f"The report is in {Path(output, 'report.html')}", file=sys.stderr)
 
 
-def _list(_: argparse.Namespace) -> int:
-    from sb3_ac_family.compare import catalogue
+def _list(arguments: argparse.Namespace) -> int:
+    from sb3_ac_family.compare import catalogue, plan
 
+    sys.path.append(os.getcwd())
+    plan.import_packages(arguments.gym_packages)
     width = max(shutil.get_terminal_size().columns, 60)
     for algo in catalogue.algorithms():
         print(f"{algo}: {catalogue.class_name(algo)}")

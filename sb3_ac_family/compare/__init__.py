@@ -1,19 +1,24 @@
 """Fair comparisons of zoo algorithms: training them, storing the runs, and reporting on them."""
 
+from sb3_ac_family.compare.aggregation import Aggregate, aggregate
 from sb3_ac_family.compare.comparison import Comparison, FailedRunsWarning, compare
 from sb3_ac_family.compare.curves import plot_curves
 from sb3_ac_family.compare.errors import ComparisonError
+from sb3_ac_family.compare.panels import plot_aggregate
 from sb3_ac_family.compare.report import write_report
 from sb3_ac_family.compare.results import pairwise, read_results, summarize
 from sb3_ac_family.compare.settings import Variant
 
 __all__ = [
+    "Aggregate",
     "Comparison",
     "ComparisonError",
     "FailedRunsWarning",
     "Variant",
+    "aggregate",
     "compare",
     "pairwise",
+    "plot_aggregate",
     "plot_curves",
     "read_results",
     "summarize",

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-import rl_zoo3
 from gymnasium import Space, spaces
 from rl_zoo3.utils import ALGOS
 
 from sb3_ac_family import zoo
 from sb3_ac_family.compare.hyperparams import GENERAL_ENTRIES, read_entries
-from sb3_ac_family.zoo.entries import hyperparams_path
+from sb3_ac_family.zoo.registration import MASKABLE_PPO, built_in_file, is_users, registered_file
 
 SpaceTypes = tuple[type[Space], ...]
 
@@ -19,6 +18,7 @@ BUILT_IN_ACTIONS: dict[str, SpaceTypes] = {
     **dict.fromkeys(["crossq", "ddpg", "sac", "td3", "tqc"], (spaces.Box,)),
     **dict.fromkeys(["dqn", "qrdqn"], (spaces.Discrete,)),
     "ars": (spaces.Box, spaces.Discrete),
+    MASKABLE_PPO: (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary),
 }
 WITHOUT_DICT_POLICY = ("ars", "crossq")
 
@@ -43,8 +43,12 @@ def observation_spaces(algo: str) -> SpaceTypes:
 
 def shipped_file(algo: str) -> Path:
     """The hyperparameter file that the zoo reads for `algo` unless it is given another."""
-    built_in = Path(rl_zoo3.__file__).parent / "hyperparams" / f"{algo}.yml"
-    return built_in if built_in.exists() else hyperparams_path(algo)
+    return registered_file(algo) or built_in_file(algo)
+
+
+def users_class(algo: str) -> type | None:
+    """The class under `algo`, if a trainer's process would not know it by that key."""
+    return ALGOS[algo] if is_users(algo) else None
 
 
 def tuned_tasks(algo: str) -> list[str]:
@@ -60,4 +64,6 @@ def space_names(kinds: SpaceTypes) -> str:
 
 def class_name(algo: str) -> str:
     """Such as "TRPO, from sb3_contrib"."""
+    if algo == MASKABLE_PPO:
+        return "MaskablePPO, from sb3_contrib, on the entries of ppo"
     return f"{ALGOS[algo].__name__}, from {ALGOS[algo].__module__.partition('.')[0]}"

@@ -1,56 +1,42 @@
-"""Handing runs to Dask, and taking back each outcome as it comes."""
+"""Handing runs to a user's Dask cluster, and taking back each outcome as it comes."""
 
-import logging
-import queue
 import sys
-import tempfile
+import time
 import uuid
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import closing
 from itertools import islice
 
 import cloudpickle
-import dask.config
-from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, LocalCluster, as_completed, get_worker
-from distributed.comm import inproc
+from distributed import Client, Future, KilledWorker, as_completed, get_client, get_worker
 
 from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.process import Outcome, Trainer, describe_error, failure
 from sb3_ac_family.compare.settings import Run
 
-LOOPBACK = "127.0.0.1"
-LOCAL_CONFIG: dict[str, object] = {
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-    "distributed.scheduler.worker-ttl": None,  # A laptop that slept has not lost its worker.
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.tick.interval": "500ms",
-}
-
-# Trainers between two runs, by comparison, since starting one takes seconds. Only a local cluster's worker shares this
-# process and sees them; a user's cluster gets a new trainer for each run, so that nothing stays behind on it.
-_idle_trainers: dict[str, queue.SimpleQueue[Trainer]] = {}
+ASK_EVERY_SECONDS = 2.0
 
 
 def execute(
-    runs: Sequence[Run], scheduler: str | None, jobs: int | None, on_progress: Callable[[int, float], None]
+    runs: Sequence[Run], scheduler: str, jobs: int | None, on_progress: Callable[[int, float], None]
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Train `runs` in order, `jobs` at a time, and yield the index and the outcome of each as it ends."""
     comparison = f"sb3-ac-{uuid.uuid4().hex}"
-    if scheduler is None:
-        connection = _local_client(comparison, min(jobs or CPU_COUNT, len(runs)))
-    else:
-        connection = _remote_client(scheduler)
-    with connection as client:
+    try:
+        client = Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ComparisonError(f"No Dask scheduler answers at {scheduler!r}: {error}") from error
+    with client:
+        if not client.nthreads():
+            print(f"The scheduler at {scheduler} has no workers yet. Waiting for one.", file=sys.stderr)
         client.subscribe_topic(comparison, lambda event: on_progress(*event[1]))
         indices: dict[Future, int] = {}
 
         def submit(index: int) -> Future:
             # As bytes, so that only the trainer needs the modules of the user's env.
             arguments = (cloudpickle.dumps(runs[index]), comparison, index)
-            future = client.submit(train_on_worker, *arguments, key=f"{comparison}-{index}", priority=-index)
+            future = client.submit(train_on_worker, *arguments, key=_key(comparison, index), priority=-index)
             indices[future] = index
             return future
 
@@ -63,25 +49,28 @@ def execute(
 
 
 def train_on_worker(pickled_run: bytes, comparison: str, index: int) -> Outcome:
-    """The Dask task of one run."""
-    worker = get_worker()
-    key = worker.get_current_task()
+    """The Dask task of one run. It gets a new trainer, so that nothing stays behind on the cluster."""
+    client, address, asked = get_client(), get_worker().address, time.monotonic()
 
     def cancelled() -> bool:
-        task = worker.state.tasks.get(key)
-        return task is None or task.state == "cancelled" or worker.status.name in ("closing", "closed")
+        """Dask cannot stop a task, but its scheduler forgets one whose client has left, however that ended."""
+        nonlocal asked
+        if time.monotonic() < asked + ASK_EVERY_SECONDS:
+            return False
+        asked = time.monotonic()
+        try:
+            return _key(comparison, index) not in client.processing([address])[address]
+        except KeyError:  # The scheduler has given this worker up.
+            return True
+        except OSError:  # One lost message is no reason to end a long run.
+            return client.status != "running"
 
-    try:
-        trainer = _idle_trainers[comparison].get_nowait()
-    except (KeyError, queue.Empty):
-        trainer = Trainer()
-    with ExitStack() as stack:
-        stack.callback(trainer.close)
-        outcome = trainer.train(pickled_run, lambda share: worker.log_event(comparison, (index, share)), cancelled)
-        if "error" not in outcome.record and (idle := _idle_trainers.get(comparison)) is not None:
-            stack.pop_all()
-            idle.put(trainer)
-    return outcome
+    with closing(Trainer()) as trainer:
+        return trainer.train(pickled_run, lambda share: client.log_event(comparison, (index, share)), cancelled)
+
+
+def _key(comparison: str, index: int) -> str:
+    return f"{comparison}-{index}"
 
 
 def _outcome_of(future: Future) -> Outcome:
@@ -93,44 +82,3 @@ def _outcome_of(future: Future) -> Outcome:
         return failure("Several Dask workers in a row died while they held this run.")
     except Exception as error:  # Such as a worker that lacks this package.
         return failure(describe_error(error))
-
-
-@contextmanager
-def _local_client(comparison: str, jobs: int) -> Iterator[Client]:
-    """A cluster inside this process. No port takes tasks, so other users of the machine cannot run code through it."""
-    inproc.global_manager._ip = LOOPBACK  # Else Dask looks up the route to a public address, just to name itself.
-    idle = _idle_trainers[comparison] = queue.SimpleQueue()
-    try:
-        with (
-            tempfile.TemporaryDirectory(prefix="sb3-ac-") as scratch,
-            dask.config.set({**LOCAL_CONFIG, "temporary-directory": scratch}),
-            LocalCluster(
-                n_workers=1,
-                threads_per_worker=jobs,
-                processes=False,
-                memory_limit=0,
-                silence_logs=logging.CRITICAL,
-                # Dask always opens these two ports. They have no routes.
-                dashboard_address=f"{LOOPBACK}:0",
-                worker_dashboard_address=f"{LOOPBACK}:0",
-                scheduler_kwargs={"dashboard": False},
-            ) as cluster,
-            Client(cluster, set_as_default=False) as client,
-        ):
-            yield client
-    finally:
-        del _idle_trainers[comparison]
-        while not idle.empty():
-            idle.get().close()
-
-
-@contextmanager
-def _remote_client(address: str) -> Iterator[Client]:
-    try:
-        client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise ComparisonError(f"No Dask scheduler answers at {address!r}: {error}") from error
-    with client:
-        if not client.nthreads():
-            print(f"The scheduler at {address} has no workers yet. Waiting for one.", file=sys.stderr)
-        yield client

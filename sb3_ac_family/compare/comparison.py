@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -14,11 +15,13 @@ import torch as th
 from tqdm.auto import tqdm
 
 from sb3_ac_family.compare import store
-from sb3_ac_family.compare.curves import check_clock
+from sb3_ac_family.compare.drawing import check_clock
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.report import scores_html, write_report
+from sb3_ac_family.compare.names import task_titles
+from sb3_ac_family.compare.reference import ReferenceScores, bounds_of
+from sb3_ac_family.compare.report import reference_for, scores_html, write_report
 from sb3_ac_family.compare.results import read_results
-from sb3_ac_family.compare.settings import Run, Variant
+from sb3_ac_family.compare.settings import Run, Variant, fingerprint
 
 
 class FailedRunsWarning(UserWarning):
@@ -62,12 +65,13 @@ def compare(
     jobs: int | None = None,
     scheduler: str | None = None,
     clock: str = "wall",
+    reference_scores: ReferenceScores | None = None,
     progress_bar: bool = True,
 ) -> Comparison:
     """Train each algorithm on each env with each seed, unless `output` has that run already, and write the report.
 
     Args:
-        algos: Zoo keys, such as `"npg"` and `"trpo"`, and variants.
+        algos: Zoo keys, such as `"npg"`, `"trpo"` or one that you gave `register_algorithm`, and variants.
         envs: Gymnasium ids.
         output: The folder for the runs and the report.
         seeds: How many seeds, counted from 0, or the seeds themselves.
@@ -78,11 +82,13 @@ def compare(
             none, 1,000 steps with `Discrete` observations and 10,000 with others.
         stochastic: Sample actions in evaluation, rather than take the greedy one.
         env_kwargs: Arguments of the envs, in training and evaluation.
-        gym_packages: Modules to import so that they register their envs.
+        gym_packages: Modules to import so that they register their envs and algorithms.
         device: The torch device of every run.
         jobs: How many runs at a time. The default is one for each core, or for each thread of `scheduler`'s workers.
-        scheduler: The address of a Dask scheduler to use in place of a local cluster.
+        scheduler: The address of a Dask scheduler whose workers train, in place of this machine.
         clock: `"wall"` or `"cpu"`, the seconds on the curves' time axis.
+        reference_scores: For each env id, the returns that count as 0 and as 1 across tasks: a dict of pairs, or a CSV
+            file. The default is the lowest and the highest evaluation on the task.
         progress_bar: Show progress over all runs.
 
     Raises:
@@ -101,6 +107,7 @@ def compare(
         raise ComparisonError(f"device must be a torch device, such as 'cpu' or 'cuda', not {device!r}.") from None
     if output.exists() and not output.is_dir():
         raise ComparisonError(f"The output {output} is a file. Give a folder.")
+    reference = reference_for(output, reference_scores)
     options = plan.Options(
         n_timesteps=optional("n_timesteps", n_timesteps),
         evaluations=plan.whole_number("evaluations", evaluations),
@@ -114,7 +121,11 @@ def compare(
     chosen_seeds = plan.plan_seeds(seeds)
     variants = [Variant(algo, algo) if isinstance(algo, str) else algo for algo in _listed(algos)]
     experiments = plan.plan_experiments(variants, list(dict.fromkeys(_listed(envs))), options)
-    store.read_records(output)  # A folder that cannot be reported on is refused before hours are spent on it.
+    # What cannot be reported on is refused before hours are spent on it.
+    settings = [record["settings"] for record in store.read_records(output)] + [one.settings for one in experiments]
+    if reference is not None:
+        titles = task_titles({fingerprint(one["task"]): one["task"] for one in settings})
+        bounds_of([title for _, title in titles], reference)
 
     # Seed by seed, so that an interrupted comparison has about as many runs of each algorithm.
     runs = [Run(experiment, seed) for seed in chosen_seeds for experiment in experiments]
@@ -127,7 +138,7 @@ def compare(
             print(f"Runs to train: {len(missing)}. Stored before: {len(runs) - len(missing)}.", file=sys.stderr)
         failures = _train(missing, output, scheduler, jobs, progress_bar) if missing else {}
 
-    summary = write_report(output, clock=clock)
+    summary = write_report(output, clock=clock, reference_scores=reference)
     if failures:
         message = f"{len(failures)} of {len(runs)} runs failed. Their errors are in {output / 'report.html'}."
         warnings.warn(message, FailedRunsWarning, stacklevel=2)
@@ -140,18 +151,25 @@ def _listed(value: Any) -> list[Any]:
 
 def _train(runs: Sequence[Run], output: Path, scheduler: str | None, jobs: int | None, show: bool) -> dict[str, str]:
     """Train and store `runs`, and return the errors of those that failed."""
-    from sb3_ac_family.compare.cluster import execute  # Only training needs Dask.
-
     failures: dict[str, str] = {}
-    shares = [0.0] * len(runs)
+    shares, lock = [0.0] * len(runs), threading.Lock()
     layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
     with tqdm(total=len(runs), desc=f"0/{len(runs)} runs", bar_format=layout, smoothing=0, disable=not show) as bar:
 
         def advance(index: int, share: float) -> None:
-            shares[index] = max(shares[index], share)
-            bar.update(sum(shares) - bar.n)
+            with lock:
+                shares[index] = max(shares[index], share)
+                bar.update(sum(shares) - bar.n)
 
-        with closing(execute(runs, scheduler, jobs, advance)) as outcomes:
+        if scheduler is None:
+            from sb3_ac_family.compare import local
+
+            outcomes = local.execute(runs, jobs, advance)
+        else:
+            from sb3_ac_family.compare import cluster  # Importing Dask's client is slow.
+
+            outcomes = cluster.execute(runs, scheduler, jobs, advance)
+        with closing(outcomes):
             for n_ended, (index, outcome) in enumerate(outcomes, start=1):
                 store.save(output, runs[index], outcome)
                 if error := outcome.record.get("error"):

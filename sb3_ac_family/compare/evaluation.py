@@ -7,6 +7,9 @@ from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Task
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.experience.masks import attached_masks
+from sb3_ac_family.mdp.policies import takes_masks
 
 
 class Episodes(NamedTuple):
@@ -32,8 +35,12 @@ def _play_round(model: PolicyPredictor, env: VecEnv, task: Task, first: int, by_
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     dones = np.ones(env.num_envs, dtype=bool)
     playing = first + np.arange(env.num_envs) < task.eval_episodes
+    is_masked = takes_masks(model) and not isinstance(
+        model, FamilyAlgorithm
+    )  # Ours read the attached masks themselves.
     while playing.any():
-        actions, state = model.predict(observations, state, dones, task.deterministic)  # type: ignore[arg-type]
+        masks = {"action_masks": attached_masks(observations)} if is_masked else {}
+        actions, state = model.predict(observations, state, dones, task.deterministic, **masks)  # type: ignore[arg-type]
         observations, rewards, dones, infos = env.step(actions)
         returns[playing] += rewards[playing]
         lengths[playing] += 1

@@ -21,7 +21,7 @@ def name_records(found: list[Record]) -> list[Record]:
     finished = [record for record in found if "error" not in record]
     records = _each_run_once(finished + list(_open_failures(found, finished)))
 
-    titles = dict(_titles({record["task_id"]: record["settings"]["task"] for record in records}))
+    titles = dict(task_titles({record["task_id"]: record["settings"]["task"] for record in records}))
     for record in records:
         record["task"], record["other_code"] = titles[record["task_id"]], {}
     for same in _groups(records, lambda record: record["task_id"]):
@@ -80,7 +80,7 @@ def _add_code_to_names(records: list[Record], part: str) -> None:
             record["other_code"][part] = {name: code.get(name, "not recorded") for name in differing}
 
 
-def _titles(tasks: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
+def task_titles(tasks: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
     """A title for each task: the env and the budget, and whatever else tells it from another with the same."""
     namesakes = defaultdict(list)
     for key, task in tasks.items():

@@ -61,16 +61,22 @@ def plan_seeds(seeds: int | Iterable[int]) -> list[int]:
     return chosen
 
 
-def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], options: Options) -> list[Experiment]:
-    """An experiment for each variant on each env."""
-    if not variants or not env_ids:
-        raise ComparisonError("A comparison needs at least one algorithm and one env.")
+def import_packages(packages: Iterable[str]) -> None:
+    """Import the modules that register the user's envs and algorithms."""
     problems = Problems()
-    for package in options.gym_packages:
+    for package in packages:
         with problems.noting(f"Cannot import the package {package!r}"):
             importlib.import_module(package)
     problems.raise_any()
 
+
+def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], options: Options) -> list[Experiment]:
+    """An experiment for each variant on each env."""
+    if not variants or not env_ids:
+        raise ComparisonError("A comparison needs at least one algorithm and one env.")
+    import_packages(options.gym_packages)
+
+    problems = Problems()
     files = []
     labels = [variant.label for variant in variants]
     for variant in variants:
@@ -105,9 +111,13 @@ def _file_of(variant: Variant) -> Path:
     return catalogue.shipped_file(variant.algo) if variant.conf is None else Path(variant.conf)
 
 
+def _has_users_file(variant: Variant) -> bool:
+    return variant.conf is not None or catalogue.users_class(variant.algo) is not None
+
+
 def _read_file(variant: Variant) -> Entries:
     # The zoo's own files may repeat a key.
-    return read_entries(_file_of(variant), NumberLoader if variant.conf is None else StrictLoader)
+    return read_entries(_file_of(variant), StrictLoader if _has_users_file(variant) else NumberLoader)
 
 
 def _check_variant(variant: Variant, labels: list[str]) -> None:
@@ -115,7 +125,7 @@ def _check_variant(variant: Variant, labels: list[str]) -> None:
     if variant.algo not in known:
         raise ComparisonError(
             f"Unknown algorithm {variant.algo!r}. The nearest is {nearest(variant.algo, known)}. "
-            "`sb3-ac list` shows them all."
+            "`sb3-ac list` shows them all. For one of your own, name the module that registers it in --gym-packages."
         )
     if not (isinstance(label, str) and label.strip() and label.isprintable() and len(label) <= MAX_LABEL_LENGTH):
         raise ComparisonError(f"A label must be one line of 1 to {MAX_LABEL_LENGTH} characters, not {label!r}.")
@@ -126,9 +136,9 @@ def _check_variant(variant: Variant, labels: list[str]) -> None:
 def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: Options, optima: Optima) -> Experiment:
     path = _file_of(variant)
     entry_name, entry = find_entry(entries, env_id, path)
-    notes = [] if variant.conf is None else [f"Hyperparameters from {path.name}."]
+    notes = [f"Hyperparameters from {path.name}."] if _has_users_file(variant) else []
     if entry_name == "default":
-        if variant.conf is not None:
+        if _has_users_file(variant):
             refuse_misspelt_entry(entries, env_id, path)
         notes.append("No tuned entry for this task: the default entry was used.")
     elif entry_name not in (env_id, "atari"):
@@ -196,6 +206,7 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         code={"task": of_task.versions, "algo": of_algo.versions},
         modules=of_task.modules | of_algo.modules,
         source=source,
+        users_class=catalogue.users_class(variant.algo),
     )
 
 
@@ -235,9 +246,16 @@ def _check_policy(algo: str, policy: Any, subject: str) -> None:
 
 def _fit(algo: str, entry: dict[str, Any], observation_space: gym.Space) -> dict[str, Any]:
     """A `default` entry, changed as little as it takes to run on these observations."""
-    if algo in catalogue.BUILT_IN_ACTIONS and isinstance(observation_space, spaces.Tuple):
-        return {**entry, "env_wrapper": "gymnasium.wrappers.FlattenObservation"}
-    return fit_to_observations(entry, observation_space, issubclass(ALGOS[algo], FamilyAlgorithm))
+    is_ours = issubclass(ALGOS[algo], FamilyAlgorithm)
+    if not is_ours and isinstance(observation_space, spaces.Tuple) and "env_wrapper" not in entry:
+        fitted = {**entry, "env_wrapper": "gymnasium.wrappers.FlattenObservation"}
+    else:
+        fitted = fit_to_observations(entry, observation_space, is_ours)
+    # The zoo's default entry for RecurrentPPO names a policy that it does not have.
+    aliases, policy = ALGOS[algo].policy_aliases, str(fitted.get("policy"))
+    if policy not in aliases and (recurrent := policy.replace("Policy", "LstmPolicy")) in aliases:
+        fitted["policy"] = recurrent
+    return fitted
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
-"""Runs train in a process of their own, started by the Dask worker.
+"""Runs train in a process of their own, started by a thread of the command or of a Dask worker.
 
-A worker's threads share torch's generators, and a worker is a daemon, which may not start A3C's processes. Apart from
-it, a run is repeatable, can be stopped at once, and can crash without taking others with it.
+Threads share torch's generators, and a Dask worker is a daemon, which may not start A3C's processes. Apart from them,
+a run is repeatable, can be stopped at once, and can crash without taking others with it.
 """
 
 import errno

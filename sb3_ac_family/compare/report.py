@@ -1,4 +1,4 @@
-"""The four files of a report, made from stored runs alone."""
+"""The files of a report, made from stored runs alone."""
 
 import base64
 import html
@@ -6,6 +6,7 @@ import io
 import os
 import re
 import shlex
+from collections import Counter
 from pathlib import Path, PurePosixPath
 
 import jinja2
@@ -14,37 +15,107 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.image import imsave
 
-from sb3_ac_family.compare.curves import check_clock, plot_each_task
+from sb3_ac_family.compare.aggregation import COLUMNS, Aggregate, NoAggregateError, aggregate_runs
+from sb3_ac_family.compare.curves import TaskCurves, curves_by_task, draw_page, draw_rows
+from sb3_ac_family.compare.drawing import check_clock, styles_of, to_pdf, to_svg
+from sb3_ac_family.compare.errors import ComparisonError
+from sb3_ac_family.compare.latex import summary_tex
+from sb3_ac_family.compare.overview import Overview, build_overview
+from sb3_ac_family.compare.panels import DESCRIPTIONS, draw_panels
+from sb3_ac_family.compare.reference import Bounds, ReferenceScores, read_reference
 from sb3_ac_family.compare.results import load, summarize, to_frame
 from sb3_ac_family.compare.sections import Table, build_sections
+from sb3_ac_family.compare.settings import zoo_program
 from sb3_ac_family.compare.store import Record
 from sb3_ac_family.files.atomic import atomic_write
 
+FILES = [
+    *["report.html", "summary.md", "summary.tex", "results.csv", "learning_curves.png", "learning_curves.pdf"],
+    *["aggregate.csv", "aggregate.pdf"],
+]
+
 
 def write_report(
-    *folders: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, clock: str = "wall"
+    *folders: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    clock: str = "wall",
+    reference_scores: ReferenceScores | None = None,
 ) -> str:
-    """Write `results.csv`, `summary.md`, `learning_curves.png` and `report.html`, and return the summary's text.
+    """Write `report.html` and the tables and figures beside it, and return the text of `summary.md`.
 
     Args:
         folders: The output folders of one or more comparisons.
         output: Where the files go. The default is the first of `folders`.
         clock: `"wall"` or `"cpu"`, the seconds on the curves' time axis.
+        reference_scores: As in `aggregate`.
     """
     check_clock(clock)
-    records = load(*folders)
-    results = to_frame(records)
-    sections = build_sections(records, results)
+    records, output = load(*folders), Path(output or folders[0])
+    results, reference = to_frame(records), reference_for(output, reference_scores)
+    aggregate, overview = _across_tasks(results, records, reference)
+    scores = summarize(results)
+    sections = build_sections(records, results, scores)
+    failures = Counter((record["task"], record["algo"]) for record in records if "error" in record)
+    styles = styles_of(results["algo"])
 
-    pictures = {}
-    for task, figure in plot_each_task(results, clock):
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        pictures[task] = np.array(canvas.buffer_rgba())
-        figure.clear()
-    embedded = {task: base64.b64encode(_png(pixels)).decode() for task, pixels in pictures.items()}
-    table = _csv(results)
+    files = {"results.csv": _csv(results), "summary.tex": summary_tex(scores, failures, aggregate).encode()}
+    tasks = list(curves_by_task(results, clock, styles, failures))
+    pictures = {task.title: _pixels(task) for task in tasks}
+    if tasks:
+        files["learning_curves.png"] = _png(np.vstack(list(pictures.values())))
+        files["learning_curves.pdf"] = to_pdf(map(draw_page, tasks))
+    panels = {}
+    if aggregate is not None:
+        panels = draw_panels(aggregate, clock, styles)
+        files |= {"aggregate.csv": _csv(aggregate.to_frame()), "aggregate.pdf": to_pdf(panels.values())}
 
+    templates = _templates()
+    summary = templates.get_template("summary.md.jinja").render(overview=overview, sections=sections).rstrip() + "\n"
+    page = templates.get_template("report.html.jinja").render(
+        overview=overview,
+        sections=sections,
+        panels={DESCRIPTIONS[name]: to_svg(panel) for name, panel in panels.items()},
+        pictures={task: _png(pixels) for task, pixels in pictures.items()},
+        files=files,
+    )
+    if aggregate is None:
+        _remove_earlier_aggregate(output)
+    for name, content in (files | {"summary.md": summary.encode(), "report.html": page.encode()}).items():
+        with atomic_write(output / name) as file:
+            file.write(content)
+    return summary
+
+
+def reference_for(output: Path, reference_scores: ReferenceScores | None) -> Bounds | None:
+    """The user's reference scores, unless a report in `output` would be written over their file."""
+    written = [(output / name).resolve() for name in FILES]
+    if isinstance(reference_scores, str | os.PathLike) and Path(reference_scores).resolve() in written:
+        raise ComparisonError(f"The report writes its own {reference_scores}. Give the reference scores another name.")
+    return None if reference_scores is None else read_reference(reference_scores)
+
+
+def _across_tasks(
+    results: pd.DataFrame, records: list[Record], reference: Bounds | None
+) -> tuple[Aggregate | None, Overview | None]:
+    if len({record["task"] for record in records}) < 2:
+        return None, None
+    try:
+        aggregate = aggregate_runs(results, records, reference)
+    except NoAggregateError as error:
+        why, *notes = str(error).splitlines()
+        return None, Overview("Across tasks", why, notes)
+    return aggregate, build_overview(aggregate)
+
+
+def _remove_earlier_aggregate(output: Path) -> None:
+    """It would pass for that of the present runs. A user's own files of these names are told by the header."""
+    table = output / "aggregate.csv"
+    if table.is_file() and table.read_bytes().startswith(",".join(COLUMNS).encode()):
+        table.unlink()
+        table.with_suffix(".pdf").unlink(missing_ok=True)
+
+
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=jinja2.select_autoescape(["html.jinja"]),
@@ -53,18 +124,16 @@ def write_report(
         lstrip_blocks=True,
     )
     templates.filters |= {"text": _markdown_text, "table": _markdown_table, "enjoy": _enjoy_command}
-    summary = templates.get_template("summary.md.jinja").render(sections=sections).rstrip() + "\n"
-    page = templates.get_template("report.html.jinja").render(
-        sections=sections, pictures=embedded, csv=base64.b64encode(table).decode()
-    )
+    templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    return templates
 
-    files = {"results.csv": table, "summary.md": summary.encode(), "report.html": page.encode()}
-    if pictures:
-        files["learning_curves.png"] = _png(np.vstack(list(pictures.values())))
-    for name, content in files.items():
-        with atomic_write(Path(output or folders[0], name)) as file:
-            file.write(content)
-    return summary
+
+def _pixels(task: TaskCurves) -> np.ndarray:
+    canvas = FigureCanvasAgg(figure := draw_rows([task]))
+    canvas.draw()
+    pixels = np.array(canvas.buffer_rgba())
+    figure.clear()
+    return pixels
 
 
 def scores_html(results: pd.DataFrame, n_failures: int = 0) -> str:
@@ -84,12 +153,14 @@ def _png(pixels: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def _csv(results: pd.DataFrame) -> bytes:
+def _csv(table: pd.DataFrame) -> bytes:
     """A spreadsheet takes `=A1` for a formula and `1-2` for a date, unless an apostrophe comes first."""
     texts = {
-        name: [text if text[0].isalpha() else f"'{text}" for text in results[name]] for name in ("algo", "env", "task")
+        name: table[name].map(lambda text: text if text[0].isalpha() else f"'{text}", na_action="ignore")
+        for name in ("algo", "other", "env", "task")
+        if name in table
     }
-    return results.assign(**texts).to_csv(index=False, lineterminator="\n").encode()
+    return table.assign(**texts).to_csv(index=False, lineterminator="\n").encode()
 
 
 def _markdown_text(text: str) -> str:
@@ -109,6 +180,7 @@ def _markdown_table(table: Table) -> str:
 
 def _enjoy_command(record: Record) -> str:
     settings, log_folder = record["settings"], PurePosixPath(record["folder"]).parents[1]
-    words = ["python", "-m", "rl_zoo3.enjoy", "--algo", settings["algo"], "--env", settings["task"]["env"]]
+    words = zoo_program("enjoy", record.get("users_module"), record["gym_packages"])
+    words += ["--algo", settings["algo"], "--env", settings["task"]["env"]]
     words += ["-f", str(log_folder), "--exp-id", str(record["seed"] + 1)]
     return shlex.join(words + (["--gym-packages", *record["gym_packages"]] if record["gym_packages"] else []))

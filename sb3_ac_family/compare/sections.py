@@ -30,9 +30,9 @@ class Section:
     experiments: list[Record]  # One finished run of each, to show its settings.
 
 
-def build_sections(records: list[Record], results: pd.DataFrame) -> list[Section]:
-    """A section for each task of `records`, which are sorted by task."""
-    summary, all_pairs = summarize(results), pairwise(results)
+def build_sections(records: list[Record], results: pd.DataFrame, summary: pd.DataFrame | None = None) -> list[Section]:
+    """A section for each task of `records`, which are sorted by task. Pass the `summary` if it has been computed."""
+    summary, all_pairs = summarize(results) if summary is None else summary, pairwise(results)
     sections = []
     for title, group in groupby(records, key=lambda record: record["task"]):
         runs = list(group)

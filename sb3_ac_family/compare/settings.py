@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -71,6 +71,12 @@ class Experiment:
     code: dict[str, dict[str, str]] = field(default_factory=lambda: {"task": {}, "algo": {}})
     modules: dict[str, str] = field(default_factory=dict)
     source: str = "its entry"  # Where the hyperparameters came from, for an error to say.
+    users_class: type | None = None  # An algorithm that the user registered travels with its runs.
+
+    @property
+    def users_module(self) -> str | None:
+        """Where the user's algorithm is defined: `__main__` for a script or a notebook."""
+        return None if self.users_class is None else self.users_class.__module__
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -93,6 +99,14 @@ class Run:
 
     def __str__(self) -> str:
         return f"{self.experiment.label} on {self.experiment.task.env}, seed {self.seed}"
+
+
+def zoo_program(name: str, users_module: str | None, gym_packages: Sequence[str]) -> list[str]:
+    """The words that start the zoo's `train` or `enjoy`, which check `--algo` before they import `--gym-packages`."""
+    modules = [module for module in dict.fromkeys([users_module, *gym_packages]) if module and module != "__main__"]
+    if users_module is None or not modules:
+        return ["python", "-m", f"rl_zoo3.{name}"]
+    return ["python", "-c", f"import {', '.join(modules)}; from rl_zoo3.{name} import {name}; {name}()"]
 
 
 def plain(value: Any) -> Any:

@@ -93,6 +93,7 @@ def save(output: Path, run: Run, outcome: Outcome) -> None:
         "code": experiment.code,
         "seed": run.seed,
         "gym_packages": experiment.gym_packages,
+        "users_module": experiment.users_module,
         "notes": experiment.notes,
         "optimum": experiment.optimum,
         **outcome.record,

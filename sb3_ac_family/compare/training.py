@@ -16,13 +16,14 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import zoo
 from sb3_ac_family.compare.evaluation import play_episodes
-from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run
+from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run, zoo_program
 from sb3_ac_family.compare.snapshots import Snapshots
 from sb3_ac_family.compare.sources import refuse_other_sources, versions_here
 from sb3_ac_family.experience.masks import attach_masks
@@ -94,7 +95,8 @@ class RunManager(ExperimentManager):
 
     def zoo_command(self) -> str:
         """The stock command that trains with the same settings and seed."""
-        words = ["python", "-m", "rl_zoo3.train", "--algo", self.algo, "--env", self.env_name.gym_id]
+        words = zoo_program("train", self.experiment.users_module, self.experiment.gym_packages)
+        words += ["--algo", self.algo, "--env", self.env_name.gym_id]
         words += ["--seed", str(self.seed), "--device", str(self.device), "--eval-freq", "-1", "-params"]
         words += [f"{name}:{value!r}" for name, value in self.experiment.hyperparams.items()]
         if self.env_kwargs:
@@ -112,6 +114,8 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
     for package in experiment.gym_packages:
         import_module(package)
     gym.registry[task.env] = experiment.spec  # An env that a script or a notebook registered is unknown here.
+    if experiment.users_class is not None:  # So is such an algorithm.
+        ALGOS[experiment.algo] = experiment.users_class
     th.set_num_threads(1)
     set_random_seed(run.zoo_seed)
 

@@ -67,5 +67,32 @@ class Troubled(Probe):
         return super().reset(seed=seed)
 
 
-for env_class in (Probe, DictProbe, Troubled):
+class MasksInInfo(Probe):
+    """One action of four is allowed, and the observation does not say which. A step pays 1 for taking it."""
+
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.draw_mask()
+
+    def step(self, action):
+        if not self.mask[action]:
+            raise RuntimeError("a forbidden action")
+        return *super().step(1)[:4], self.draw_mask()
+
+    def draw_mask(self):
+        self.mask = np.eye(4, dtype=np.int8)[self.np_random.integers(4)]
+        return {"action_mask": self.mask}
+
+
+class MasksByMethod(MasksInInfo):
+    def draw_mask(self):
+        super().draw_mask()
+        return {}
+
+    def action_masks(self):
+        return self.mask.astype(bool)
+
+
+for env_class in (Probe, DictProbe, Troubled, MasksInInfo, MasksByMethod):
     gym.register(f"lab/{env_class.__name__}-v2", entry_point=f"{__name__}:{env_class.__name__}")

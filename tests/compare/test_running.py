@@ -1,5 +1,6 @@
 """Whole comparisons, on real clusters and processes."""
 
+import _thread
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from sb3_ac_family.cli import main
-from sb3_ac_family.compare import ComparisonError, Variant, cluster, compare, read_results, store
+from sb3_ac_family.compare import ComparisonError, Variant, compare, local, read_results, store
 from tests.compare.envs import Probe
 from tests.compare.helpers import PACKAGE, ROOT, SMALL, contents, has_ended, plan, script, wait_until
 
@@ -50,7 +51,7 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
         try:
             trainer = waiting_pid(gate)
             wait_until(lambda: list(output.glob("runs/*/a2c/*_1")))
-            assert listening_hosts(psutil.Process(first.pid), psutil.Process(trainer)) == {"127.0.0.1"}
+            assert not listening_hosts(psutil.Process(first.pid), psutil.Process(trainer))
             with pytest.raises(ComparisonError, match="Another command is training"):
                 store.claim(output, plan("a2c", env=TROUBLED, env_kwargs={"gate": str(gate)})).__enter__()
             os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
@@ -78,11 +79,11 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
     assert set(psutil.Process().children()) <= children
     assert json.loads(next(output.rglob("run.json")).read_text())["versions"]["gymnasium"] == gym.__version__
 
-    monkeypatch.delattr(cluster, "execute")
+    monkeypatch.delattr(local, "execute")
     assert main(words) == 0
 
 
-def test_a_users_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_path, monkeypatch):
+def test_a_users_cluster_needs_no_shared_disk_survives_a_lost_worker_and_heeds_ctrl_c(tmp_path, monkeypatch):
     gate, here, there = tmp_path / "gate", tmp_path / "here", tmp_path / "there"
     gate.touch()
     for folder in (here, there):
@@ -119,6 +120,17 @@ def test_a_users_cluster_needs_no_shared_disk_and_survives_a_lost_worker(tmp_pat
         words += ["--env-kwargs", f"gate:{str(gate)!r}", "--first-seed", "1", "--seeds", "1"]
         assert main([*words, "--scheduler", address]) == 0
         killing.result()
+
+        def press_ctrl_c():
+            try:
+                return waiting_pid(gate)
+            finally:
+                _thread.interrupt_main()
+
+        gate.touch()
+        pressing = pool.submit(press_ctrl_c)
+        assert main([*words, "-o", "interrupted", "--scheduler", address]) == 130
+        wait_until(lambda: has_ended(pressing.result()) and not list(there.glob("sb3-ac-*")), seconds=30)
 
     (folder,) = read_results("out")["folder"].unique()
     assert (here / "out" / folder / "lab-Troubled-v2.zip").exists()

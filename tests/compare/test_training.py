@@ -10,16 +10,21 @@ import pytest
 import torch as th
 from rl_zoo3.enjoy import enjoy
 from rl_zoo3.train import train as zoo_train
+from rl_zoo3.utils import ALGOS
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_ac_family.compare import Variant, snapshots, store
+from sb3_ac_family.compare import ComparisonError, Variant, snapshots, store
 from sb3_ac_family.compare.process import Outcome
 from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run
 from sb3_ac_family.compare.training import train
+from sb3_ac_family.zoo import ZooAlgorithm, register_algorithm, registration
 from tests.compare import envs
 from tests.compare.helpers import PACKAGE, PROBE, plan
+
+TINY_PPO = {"n_steps": 10, "batch_size": 10, "n_epochs": 1, "n_envs": 2}
 
 
 @pytest.fixture
@@ -166,3 +171,68 @@ def test_enjoy_replays_the_scored_episode_of_a_stored_run(run, tmp_path, monkeyp
     monkeypatch.setattr(sys, "argv", [*words, "-f", str(folder), "--seed", str(FIRST_EVALUATION_SEED)])
     enjoy()
     assert f"Episode Reward: {episodes(result)[-1, 0]:.2f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("env", ["lab/MasksInInfo-v2", "lab/MasksByMethod-v2"])
+def test_maskable_ppo_trains_and_is_scored_within_masks_of_either_kind(run, env):
+    result = run("ppo_mask", TINY_PPO | {"normalize": True}, env=env, eval_episodes=30)
+    assert (result["mean_return"], result["policy_changed"]) == ([5, 5], True)
+    assert MaskablePPO.load(next(result["folder"].glob("*.zip"))).n_steps == 10
+    with pytest.raises(RuntimeError, match="a forbidden action"):
+        run("ppo", TINY_PPO, env=env)
+
+
+def test_maskable_ppo_learns_exactly_as_sb3_contribs_own_class_which_gets_its_masks_too(run, monkeypatch):
+    monkeypatch.setattr(registration, "_files", dict(registration._files))
+    monkeypatch.setitem(ALGOS, "plain", MaskablePPO)
+    register_algorithm("plain", ZooAlgorithm(MaskablePPO), registration.built_in_file("ppo"))
+    ours, plain = (run(algo, TINY_PPO, env="lab/MasksByMethod-v2") for algo in ("ppo_mask", "plain"))
+    assert th.equal(weights(ours["folder"]), weights(plain["folder"]))
+    assert plain["mean_return"] == [5, 5]
+
+
+def test_maskable_ppo_keeps_to_masks_in_the_zoos_own_commands(tmp_path, monkeypatch, capsys):
+    plan("ppo_mask")
+    shared = ["--algo", "ppo_mask", "--env", "lab/MasksInInfo-v2", "--gym-packages", PACKAGE, "-f", str(tmp_path)]
+    small = "-n 20 --eval-freq 10 --eval-episodes 4 --seed 0 -params n_steps:10 batch_size:10 normalize:True"
+    monkeypatch.setattr(sys, "argv", ["train", *shared, *small.split()])
+    zoo_train()
+    assert "episode_reward=5.00" in capsys.readouterr().out
+    monkeypatch.setattr(sys, "argv", ["enjoy", *shared, "--no-render", "-n", "20"])
+    enjoy()
+    assert "Mean reward: 5.00" in capsys.readouterr().out
+
+
+def test_maskable_ppo_keeps_to_masks_when_it_goes_on_learning(tmp_path):
+    plan("ppo_mask")
+    model = ALGOS["ppo_mask"]("MlpPolicy", envs.MasksInInfo(), n_steps=3, batch_size=3, n_epochs=1, seed=0)
+    for resets in (True, False, True, False):
+        model.learn(3, reset_num_timesteps=resets).save(tmp_path / "model")
+    assert len(model.ep_info_buffer) == 1  # The second three steps ended an episode of five.
+    loaded = type(model).load(tmp_path / "model", envs.MasksInInfo(), force_reset=False)
+    assert loaded.learn(3, reset_num_timesteps=False).num_timesteps == 9
+
+
+def test_maskable_ppo_has_an_exact_return_on_taxi_and_refuses_continuous_actions(run):
+    # Only a forbidden pickup or dropoff costs more than 1.
+    result = run("ppo_mask", TINY_PPO, env="Taxi-v4", evaluations=1, eval_max_steps=4, stochastic=True)
+    assert result["mean_return"][0] >= -4
+    assert -4.001 < result["exact_return"] < 0
+    with pytest.raises(ComparisonError, match="ppo_mask cannot run on Pendulum-v1: it takes Discrete"):
+        plan("ppo_mask", env="Pendulum-v1")
+
+
+def test_recurrent_ppo_runs_on_its_default_entry_and_is_scored_with_its_states(run, monkeypatch):
+    calls, predict = [], RecurrentPPO.predict
+
+    def watched(model, observations, state, starts, deterministic):
+        answer = predict(model, observations, state, starts, deterministic)
+        calls.append((state, starts.tolist(), answer[1]))
+        return answer
+
+    monkeypatch.setattr(RecurrentPPO, "predict", watched)
+    run("ppo_lstm", TINY_PPO | {"policy_kwargs": {"lstm_hidden_size": 4}})
+    given, starts, returned = zip(*calls, strict=True)
+    assert starts == ([True] * 2, *[[False] * 2] * 4) * 2
+    assert all(state is (None if step % 5 == 0 else returned[step - 1]) for step, state in enumerate(given))
+    assert plan("ppo_lstm", env="lab/DictProbe-v2")[0].hyperparams["policy"] == "MultiInputLstmPolicy"
