@@ -14,7 +14,7 @@ import psutil
 import pytest
 from rl_zoo3.utils import ALGOS
 
-from sb3_ac_family.compare import Variant, cluster, compare, read_results, sources, store, summarize, write_report
+from sb3_ac_family.compare import Variant, compare, local, read_results, sources, store, summarize, write_report
 from sb3_ac_family.compare.code import task_code
 from sb3_ac_family.compare.process import Outcome
 from sb3_ac_family.compare.results import load
@@ -110,7 +110,7 @@ def in_this_process(monkeypatch, tmp_path_factory):
         for index, run in enumerate(runs):
             yield index, Outcome(train(run, tmp_path_factory.mktemp("run") / "zoo", lambda share: None), {})
 
-    monkeypatch.setattr(cluster, "execute", execute)
+    monkeypatch.setattr(local, "execute", execute)
 
 
 def planned(tmp_path):
