@@ -84,20 +84,25 @@ def profile() -> None:
     print(f"{rate / 1e9:.1f} GFLOP/s, {rate / peak:.0%} of the core's {peak / 1e9:.0f}")
 
 
-def envpool() -> None:
-    """One thread for the simulator and one for the learner, in CPU time."""
+def pool(seed: int, n_envs: int = 16) -> Any:
     import envpool
 
-    def pool(seed: int) -> Any:
-        return envpool.make("HalfCheetah-v5", env_type="gymnasium", num_envs=16, num_threads=1, seed=seed)
-
     warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
-    bare, actions = pool(0), np.random.default_rng(0).uniform(-1, 1, (256, 16, 6))
+    return envpool.make("HalfCheetah-v5", env_type="gymnasium", num_envs=n_envs, num_threads=1, seed=seed)
+
+
+def share_of_pool(n_envs: int) -> None:
+    """One thread for the simulator and one for the learner, in CPU time."""
+    bare, actions = pool(0, n_envs), np.random.default_rng(0).uniform(-1, 1, (8192 // n_envs, n_envs, 6))
     bare.reset()
-    ours = training(NPG("MlpPolicy", pool(0), seed=0, device="cpu"), 8192)
-    compare(
-        "NPG / bare EnvPool, 16 HalfCheetahs", ours, lambda: 4096 / cpu_seconds(lambda: list(map(bare.step, actions)))
-    )
+    ours = training(NPG("MlpPolicy", pool(0, n_envs), seed=0, device="cpu"), 8192)
+    title = f"NPG / bare EnvPool, {n_envs} HalfCheetahs"
+    compare(title, ours, lambda: 8192 / cpu_seconds(lambda: list(map(bare.step, actions))))
+
+
+def envpool() -> None:
+    share_of_pool(16)
+    share_of_pool(256)
     for name, make in (("EnvPool", pool), ("DummyVecEnv", lambda seed: make_vec_env("HalfCheetah-v5", 16, seed))):
         models = (NPG("MlpPolicy", make(100 * seed), seed=100 * seed, device="cpu").learn(300_000) for seed in SEEDS)
         returns = [round(greedy_return(model, "HalfCheetah-v5")) for model in models]

@@ -42,8 +42,8 @@ class Strict(gym.Wrapper):
 
 
 def taxi() -> None:
-    models = (NPG("MlpPolicy", Strict(gym.make("Taxi-v4")), seed=seed).learn(500_000) for seed in SEEDS)
-    report("Taxi-v4, exact return at 500k steps", [exact_return(model, "Taxi-v4") for model in models])
+    models = (NPG("MlpPolicy", Strict(gym.make("Taxi-v4")), seed=seed).learn(1_000_000) for seed in SEEDS)
+    report("Taxi-v4, exact return at 1M steps", [exact_return(model, "Taxi-v4") for model in models])
 
 
 def rates() -> None:
