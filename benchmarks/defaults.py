@@ -92,7 +92,7 @@ def ladder(seeds: list[int]) -> None:
     for row, task in enumerate(GOOD):
         print(f"| {task} | {' | '.join(number(column[row]) for column in columns.values())} |")
     scores = (np.mean((column - untrained) / (list(GOOD.values()) - untrained)) for column in columns.values())
-    print(f"| mean score | {' | '.join(f'{value:.2f}' for value in scores)} |")
+    print(f"| mean score | {' | '.join(f'{value:.2f}' for value in scores)} |".replace("-", "−"))
 
 
 def listing(runs: list[tuple[str, str, int]], seeds: list[int]) -> None:

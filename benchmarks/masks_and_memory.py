@@ -42,7 +42,7 @@ class Strict(gym.Wrapper):
 
 
 def taxi() -> None:
-    models = (NPG("MlpPolicy", Strict(gym.make("Taxi-v4")), seed=seed).learn(1_000_000) for seed in SEEDS)
+    models = (NPG("MlpPolicy", Strict(gym.make("Taxi-v4")), seed=seed).learn(1_000_000) for seed in (1014, 1015, 1016))
     report("Taxi-v4, exact return at 1M steps", [exact_return(model, "Taxi-v4") for model in models])
 
 
