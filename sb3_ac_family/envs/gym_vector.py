@@ -42,10 +42,10 @@ class GymVecEnv(BatchedVecEnv):
         self._contradicts: Any = False
         self.has_monitors = self._members_have("get_episode_rewards")
         space = env.single_observation_space
-        self.transposed = [key for key, part in _parts(space).items() if _has_channels_last(part)]
-        parts = {key: VecTransposeImage.transpose_space(_parts(space)[key]) for key in self.transposed}
+        self.transposed = [key for key, part in keyed_parts(space).items() if _has_channels_last(part)]
+        parts = {key: VecTransposeImage.transpose_space(keyed_parts(space)[key]) for key in self.transposed}
         if parts:
-            space = parts.get(None) or spaces.Dict(list((_parts(space) | parts).items()))
+            space = parts.get(None) or spaces.Dict(list((keyed_parts(space) | parts).items()))
         super().__init__(env.num_envs, space, env.single_action_space)
 
     # Stepping
@@ -197,7 +197,8 @@ class GymVecEnv(BatchedVecEnv):
         self.vector_env.close()
 
 
-def _parts(space: spaces.Space) -> dict[Any, Any]:
+def keyed_parts(space: spaces.Space) -> dict[Any, Any]:
+    """A Dict's parts by key. Any other space is one part, under the key None."""
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 

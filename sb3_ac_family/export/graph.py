@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_ac_family.export.inputs import RawInputs, parts
+from sb3_ac_family.export.inputs import RawInputs
 from sb3_ac_family.maths.arrays import leaves, map_arrays
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.tabular import TabularPolicy
@@ -55,7 +55,7 @@ class Greedy(nn.Module):
         self, observation: Any, action_masks: th.Tensor | None = None, state_h: Any = None, state_c: Any = None
     ) -> Any:
         if isinstance(observation, dict):
-            observation = {key: self._as_seen(key, observation[key]) for key in parts(self.space)}
+            observation = {key: self._as_seen(key, observation[key]) for key in parts_of(self.space)}
         elif not isinstance(observation, tuple):
             observation = self._as_seen(None, observation)
         actions, state = self.choose(observation, action_masks, None if state_h is None else (state_h, state_c))

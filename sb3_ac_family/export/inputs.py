@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_ac_family.declarations import PlainData
-from sb3_ac_family.envs import GymVecEnv
+from sb3_ac_family.envs.gym_vector import GymVecEnv, keyed_parts
 
 
 @dataclass
@@ -26,14 +25,10 @@ class RawInputs(PlainData):
     """A wrapper whose work a graph cannot follow."""
 
 
-def parts(space: spaces.Space) -> dict[Any, Any]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-
-
 def raw_inputs(env: VecEnv) -> RawInputs:
     if not isinstance(env, VecEnvWrapper):
         return RawInputs(list(env.transposed) if isinstance(env, GymVecEnv) else [])
-    inputs, inner = raw_inputs(env.venv), parts(env.venv.observation_space)
+    inputs, inner = raw_inputs(env.venv), keyed_parts(env.venv.observation_space)
     if isinstance(env, VecTransposeImage) and not env.skip:
         inputs.transposed += [key for key, part in inner.items() if is_image_space(part)]
     elif isinstance(env, VecNormalize) and env.norm_obs:
