@@ -22,7 +22,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 results: $(INSTALLED)
 	$(BIN)/pip install -q -e ".[mujoco,box2d]"

@@ -1,6 +1,5 @@
 site_name: sb3-ac-family
 theme:
-  name: material
   font: false
   features: [navigation.sections, content.code.copy]
 exclude_docs: "*.py*"
