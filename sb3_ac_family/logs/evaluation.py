@@ -49,7 +49,7 @@ def evaluate_logged(
     Args:
         log: A DataFrame with a row for each step, in order within each episode, or a Minari dataset. Its columns are
             `episode`, `observation`, `action`, `reward` and `probability`, which is the behaviour policy's, of the
-            action taken. It may have `truncated`, `next_observation` and `action_mask`.
+            action taken. It may have `terminated`, `truncated`, `next_observation` and `action_mask`.
         target_policy: A table of probabilities or of actions, a function of one observation that returns either, or a
             trained model without memory, from this package or from SB3.
         gamma: The discount.

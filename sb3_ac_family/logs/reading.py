@@ -17,7 +17,7 @@ from sb3_ac_family.logs.minari import from_minari
 from sb3_ac_family.mdp.indexing import ObservationIndex
 
 REQUIRED = ("episode", "observation", "action", "reward", "probability")
-OPTIONAL = ("truncated", "next_observation", "action_mask")
+OPTIONAL = ("terminated", "truncated", "next_observation", "action_mask")
 BLOCK_STEPS = 32_768
 """Whole episodes are worked on in blocks of about this size, which stay in the cache."""
 
@@ -116,15 +116,8 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
         refuse(columns["probability"], (chances <= 0) | (chances > 1), "but it must be above 0 and at most 1")
         probabilities = chances[order]
 
-    is_cut = np.zeros(len(ends), bool)
-    if "truncated" in columns:
-        marked = cells.flags(columns["truncated"])[order]
-        goes_on = marked & ~np.append(marked[1:], True)
-        goes_on[ends] = False
-        refuse(
-            columns["truncated"].iloc[order], goes_on, "but its episode goes on. Each episode needs an id of its own"
-        )
-        is_cut = marked[ends] & bootstrap_truncated
+    terminated, truncated = (_endings(columns.get(name), order, ends) for name in ("terminated", "truncated"))
+    is_cut = truncated & ~terminated & bootstrap_truncated  # Gymnasium sets both where a task ends at its time limit.
     seen = columns["observation"].iloc[order]
     if is_cut.any():
         seen = _with_last_observations(seen, columns, ends[is_cut] if isinstance(order, slice) else order[ends[is_cut]])
@@ -191,6 +184,17 @@ def _episodes(column: pd.Series) -> tuple[np.ndarray | slice, np.ndarray]:
         ids = split[1].astype(float) if split[0].nunique(dropna=False) == 1 else np.zeros(len(ids))
     ranks = np.argsort(np.argsort(np.asarray(ids), kind="stable"))[codes]
     return np.argsort(ranks, kind="stable"), np.cumsum(np.bincount(ranks)) - 1
+
+
+def _endings(column: pd.Series | None, order: np.ndarray | slice, ends: np.ndarray) -> np.ndarray:
+    """The flag of each episode's last step. Its other steps may have it too, but only up to the end."""
+    if column is None:
+        return np.zeros(len(ends), bool)
+    marked = cells.flags(column)[order]
+    goes_on = marked & ~np.append(marked[1:], True)
+    goes_on[ends] = False
+    refuse(column.iloc[order], goes_on, "but its episode goes on. Each episode needs an id of its own")
+    return marked[ends]
 
 
 def _actions(column: pd.Series) -> np.ndarray:

@@ -128,6 +128,16 @@ def test_tuples_survive_a_text_file_and_may_be_lists():
         pd.testing.assert_frame_equal(evaluate_logged(other, target), expected)
 
 
+def test_an_episode_that_ends_at_the_time_limit_is_not_completed():
+    """Gymnasium's `TimeLimit` sets `truncated` at the limit even where the step has set `terminated`."""
+    terminated = ~CLEAN["truncated"] & (CLEAN["episode"] != CLEAN["episode"].shift(-1))
+    log = CLEAN.assign(terminated=terminated, truncated=CLEAN.groupby("episode").cumcount() == 3)
+    assert (log["terminated"] & log["truncated"]).any()
+    pd.testing.assert_frame_equal(evaluate_logged(log, TARGET), evaluate_logged(CLEAN, TARGET))
+    with pytest.raises(ValueError, match="the terminated True, but its episode goes on"):
+        evaluate_logged(log.drop(columns="truncated").assign(episode=0), TARGET)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author and the like.
 @pytest.mark.parametrize("env_id", ["Blackjack-v1", "CartPole-v1"])
 def test_a_minari_dataset_reads_as_its_steps(env_id, tmp_path, monkeypatch):
