@@ -20,6 +20,7 @@ REQUIRED = ("episode", "observation", "action", "reward", "probability")
 OPTIONAL = ("terminated", "truncated", "next_observation", "action_mask")
 BLOCK_STEPS = 32_768
 """Whole episodes are worked on in blocks of about this size, which stay in the cache."""
+COMPARED_STEPS = 500
 
 
 @dataclass
@@ -122,6 +123,8 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
     if is_cut.any():
         seen = _with_last_observations(seen, columns, ends[is_cut] if isinstance(order, slice) else order[ends[is_cut]])
     batch = cells.batch_of(seen)
+    if "next_observation" in columns and not isinstance(order, slice):
+        _refuse_reused_ids(columns, order, ends)
     states, examples = cells.numbered(cells.flat(batch))
     masks = None
     if use_masks and "action_mask" in columns:
@@ -195,6 +198,26 @@ def _endings(column: pd.Series | None, order: np.ndarray | slice, ends: np.ndarr
     goes_on[ends] = False
     refuse(column.iloc[order], goes_on, "but its episode goes on. Each episode needs an id of its own")
     return marked[ends]
+
+
+def _refuse_reused_ids(columns: dict[str, pd.Series], order: np.ndarray, ends: np.ndarray) -> None:
+    """Two logs that both count from 0 look interleaved once joined, but no episode resumes where it left off."""
+    is_known, resumes = columns["next_observation"].notna().to_numpy()[order[:-1]], np.diff(order) > 1
+    is_known[ends[:-1]] = False
+    steps = np.concatenate([np.flatnonzero(is_known & kind)[:COMPARED_STEPS] for kind in (resumes, ~resumes)])
+    if not resumes[steps].any():
+        return
+    found = columns["observation"].iloc[order[steps + 1]]
+    try:
+        both = cells.flat(cells.batch_of(pd.concat([columns["next_observation"].iloc[order[steps]], found])))
+    except ValueError:  # The column need only be right at the cuts, so elsewhere it may hold any filler.
+        return
+    led_to, following = np.split(both, 2)
+    differs = ~np.isclose(led_to, following, rtol=1e-3, atol=1e-3).all(axis=1)
+    is_filler = (led_to == led_to[0]).all() or differs[~resumes[steps]].any()
+    if not is_filler and differs.sum() > 1:  # A single one may be a faulty cell, which has its own message.
+        why = "but the step before it in its episode led elsewhere. Each episode needs an id of its own"
+        refuse(found, differs & (differs.cumsum() == 1), f"{why}, also where logs are joined")
 
 
 def _actions(column: pd.Series) -> np.ndarray:

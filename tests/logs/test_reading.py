@@ -138,6 +138,20 @@ def test_an_episode_that_ends_at_the_time_limit_is_not_completed():
         evaluate_logged(log.drop(columns="truncated").assign(episode=0), TARGET)
 
 
+def test_joined_logs_whose_ids_start_again_are_refused():
+    """Read as interleaved, each pair of episodes would be one, with twice the return."""
+    first, second = (play(MDP, uniform(MDP), 50, seed) for seed in (1, 2))
+    with pytest.raises(ValueError, match=rf"Row {len(first)} .* led elsewhere.* an id of its own"):
+        evaluate_logged(pd.concat([first, second], ignore_index=True), TARGET)
+    evaluate_logged(pd.concat([first, second.assign(episode=second["episode"] + 50)]), TARGET)
+
+
+@pytest.mark.parametrize("filler", [0, "-", CLEAN.groupby("episode")["next_observation"].transform("last")])
+def test_an_interleaved_log_may_have_fillers_for_next_observations(filler):
+    log = CLEAN.assign(next_observation=CLEAN["next_observation"].astype(object).where(CLEAN["truncated"], filler))
+    pd.testing.assert_frame_equal(evaluate_logged(interleaved(log), TARGET), evaluate_logged(CLEAN, TARGET))
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author and the like.
 @pytest.mark.parametrize("env_id", ["Blackjack-v1", "CartPole-v1"])
 def test_a_minari_dataset_reads_as_its_steps(env_id, tmp_path, monkeypatch):
