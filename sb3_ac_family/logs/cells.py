@@ -1,6 +1,7 @@
 """From the cells of a column to arrays, and back. A fault is named with its row's label in the DataFrame."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,6 +59,8 @@ def batch_of(column: pd.Series) -> Batch:
         return _stacked(cells)
     except (ValueError, TypeError, LookupError):
         forms = [_form(cell) for cell in cells]
+    shortened = [isinstance(cell, str) and "..." in cell for cell in column]
+    refuse(column, shortened, "which was shortened when it was saved as text. Save large arrays with to_pickle")
     refuse(column, [form is None for form in forms], "which is not a finite number, or a list, tuple or dict of such")
     refuse(column, [form != forms[0] for form in forms], "which has another shape than that of the first row")
     raise ValueError(f"The log's column {column.name!r} holds different kinds of cell.")
@@ -66,9 +69,18 @@ def batch_of(column: pd.Series) -> Batch:
 def _literal(text: str) -> Any:
     text = text.strip()
     try:  # Without brackets, 1,5 would pass for a pair.
-        return ast.literal_eval(text) if text.startswith(("(", "[", "{")) else float(text)
+        return ast.literal_eval(_without_numpy(text)) if text.startswith(("(", "[", "{")) else float(text)
     except (ValueError, SyntaxError, TypeError):
         return None
+
+
+def _without_numpy(text: str) -> str:
+    """NumPy prints an array without commas, and inside a tuple or a dict, with the name of its type."""
+    if text.startswith("[") and "," not in text:
+        text = re.sub(r"(?<=[^\s\[])\s+(?=[^\s\]])", ",", text)
+    if "array(" in text or "np." in text:
+        text = re.sub(r"np\.(True|False)_|(?:array|np\.\w+)(?=\()|,\s*dtype=\w+", r"\1", text)
+    return text
 
 
 def _stacked(cells: list[Any]) -> Batch:

@@ -10,7 +10,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from sb3_ac_family import MCPrediction, OffPolicyMCControl, OffPolicyMCPrediction, RecordLog, evaluate_logged
-from sb3_ac_family.logs import from_minari
+from sb3_ac_family.logs import cells, from_minari
+from sb3_ac_family.logs.reading import read_log
 from tests.logs.tasks import play, uniform
 from tests.mdp.random_mdps import random_mdp, random_policy
 from tests.probes import same, snapshot
@@ -150,6 +151,32 @@ def test_joined_logs_whose_ids_start_again_are_refused():
 def test_an_interleaved_log_may_have_fillers_for_next_observations(filler):
     log = CLEAN.assign(next_observation=CLEAN["next_observation"].astype(object).where(CLEAN["truncated"], filler))
     pd.testing.assert_frame_equal(evaluate_logged(interleaved(log), TARGET), evaluate_logged(CLEAN, TARGET))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda state: np.array([state, -0.25 * state, 1e-9 * state] * 9, np.float32),
+        lambda state: np.eye(4, dtype=np.uint8)[state].reshape(2, 2),
+        lambda state: (np.int64(state), np.True_),
+        lambda state: {"my place": np.full(30, -state / 4, np.float32), "seen": np.array([True, False])},
+    ],
+    ids=["vector", "grid", "scalars", "dict"],
+)
+def test_numpy_values_survive_a_text_file(form):
+    log = CLEAN.assign(action_mask=[np.ones(2, bool)] * len(CLEAN))
+    log = log.assign(**{name: list(map(form, log[name])) for name in ("observation", "next_observation")})
+    saved, kept = (read_log(steps, True) for steps in (through_csv(log), log))
+    np.testing.assert_allclose(cells.flat(saved.observations), cells.flat(kept.observations), rtol=1e-6)
+    assert [part.shape for part in cells.parts(saved.observations)] == [
+        part.shape for part in cells.parts(kept.observations)
+    ]
+
+
+def test_an_array_that_lost_its_middle_in_a_text_file_is_named():
+    log = through_csv(CLEAN[:3].assign(truncated=False, observation=[np.zeros(2000)] * 3))
+    with pytest.raises(ValueError, match=r"Row 0 .* shortened .* to_pickle"):
+        evaluate_logged(log, lambda _: 0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author and the like.
