@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
 from sb3_ac_family.experience.normalization import Normalization
@@ -47,7 +48,7 @@ def given_q(q_values: Any, log: Log, observation_space: spaces.Space | None, n_a
     if callable(q_values):
         rows = _answers(q_values, log, "q_values")
     else:
-        table = as_numbers(q_values, "q_values")
+        table = _as_table(q_values, "q_values")
         if table.ndim != _n_axes(log) + 1:
             raise ValueError(f"q_values has shape {table.shape}. It needs {_n_axes(log)} axes and then the actions'.")
         rows = table.reshape(-1, table.shape[-1])[_entries(log, table.shape[:-1], observation_space, "q_values")]
@@ -118,7 +119,7 @@ def _answers(function: Callable, log: Log, name: str) -> np.ndarray:
 def _of_table(
     policy: Any, log: Log, observation_space: spaces.Space | None, space: spaces.Discrete | None
 ) -> tuple[np.ndarray, spaces.Discrete]:
-    table, n_axes = as_numbers(policy, "target_policy"), _n_axes(log)
+    table, n_axes = _as_table(policy, "target_policy"), _n_axes(log)
     if table.ndim not in (n_axes, n_axes + 1):
         raise ValueError(
             f"target_policy has shape {table.shape}, but an observation of the log has {n_axes} numbers. A table needs "
@@ -128,6 +129,14 @@ def _of_table(
     shape = table.shape[:n_axes]
     entries = _entries(log, shape, observation_space, "target_policy")
     return policy_table(table, ObservationIndex(_numbering(shape)), space, "target_policy")[entries], space
+
+
+def _as_table(table: Any, name: str) -> np.ndarray:
+    """In pandas, it is the labels that number the observations and the actions, in whatever order the rows are."""
+    if isinstance(table, pd.Series | pd.DataFrame):
+        for axis, labels in enumerate(table.axes):
+            table = table.sort_index(axis=axis) if labels.dtype.kind in "iuf" else table
+    return as_numbers(table, name)
 
 
 def _n_axes(log: Log) -> int:

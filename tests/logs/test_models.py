@@ -118,6 +118,14 @@ def test_a_function_gets_whole_numbers_and_its_q_may_be_one():
     pd.testing.assert_frame_equal(result, evaluate_logged(LOG, TABLE, q_values=q))
 
 
+def test_a_pandas_table_is_read_by_its_labels():
+    q, actions = MDP.evaluate(TABLE).q_values, np.array([0, 0, 1, 1])
+    backward = [pd.DataFrame(table).iloc[::-1, ::-1] for table in (TABLE, q)]
+    result = evaluate_logged(LOG, backward[0], q_values=backward[1])
+    pd.testing.assert_frame_equal(result, evaluate_logged(LOG, TABLE, q_values=q))
+    pd.testing.assert_frame_equal(evaluate_logged(LOG, pd.Series(actions)[::-1]), evaluate_logged(LOG, actions))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
