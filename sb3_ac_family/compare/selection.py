@@ -12,6 +12,7 @@ from sb3_ac_family.compare.results import final_scores
 from sb3_ac_family.compare.store import Record
 
 OUTDATED = re.compile(r" \(outdated code \w+\)$")
+BUDGET = re.compile(r", [\d,]+ steps\b.*")
 MOST_LISTED = 4
 
 
@@ -85,6 +86,7 @@ def select(results: pd.DataFrame, records: Sequence[Record], reference: Bounds |
             notes.append(f"{algo} lacks runs that another algorithm has: {gaps}.")
     if len(set(most.values())) > 1:
         notes.append(f"Tasks have from {min(most.values())} to {max(most.values())} seeds. Each weighs the same.")
+    notes += _repeated_envs(bounds)
     notes += _mixed_code([record for record in records if record["task"] in bounds and record["algo"] in algos])
     return Selection(bounds, algos, pd.DataFrame(counts, pd.Index(every_algo, name="algo")), list(reasons), notes)
 
@@ -93,6 +95,19 @@ def _listed(items: Iterable[str]) -> str:
     texts = list(items)
     rest = len(texts) - MOST_LISTED
     return "; ".join(texts if rest < 2 else [*texts[:MOST_LISTED], f"and {rest} more tasks"])
+
+
+def _repeated_envs(tasks: Iterable[str]) -> Iterator[str]:
+    """A trial with a small budget stays in its folder, and would pass for another task beside the real runs."""
+    by_env = defaultdict(list)
+    for task in tasks:
+        by_env[BUDGET.sub("", task)].append(task)
+    for env, same in by_env.items():
+        if len(same) > 1:
+            yield (
+                f"{env} counts as {len(same)} tasks: {_listed(same)}. "
+                "To count it once, move the other runs out of the folder."
+            )
 
 
 def _mixed_code(records: Sequence[Record]) -> Iterator[str]:

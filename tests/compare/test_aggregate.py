@@ -131,6 +131,16 @@ def test_tasks_that_cannot_count_are_named(folder):
     assert "code has changed since" in aggregate(pd.concat([results, outdated])).notes[0]
 
 
+def test_an_env_that_counts_twice_is_pointed_out(folder):
+    """A short trial in the same folder is a task of its own."""
+    for label in "xy":
+        store_scores(folder, label, [1, 2, 3, 4], env="A-v0", budget=10)
+    assert aggregate(folder).notes == [
+        "A-v0 counts as 2 tasks: A-v0, 10 steps; A-v0, 100 steps. "
+        "To count it once, move the other runs out of the folder."
+    ]
+
+
 def test_one_name_for_two_versions_of_the_code_is_pointed_out(tmp_path):
     for env, version in [("A-v0", "1"), ("B-v0", "2")]:
         store_scores(tmp_path, "x", [1, 2, 3], env=env, code={"algo": {"source of mine": version}})
