@@ -48,9 +48,9 @@ def bounds_of(tasks: Iterable[str], reference: Bounds) -> Bounds:
     """Each task's scores, under the longest name that its title begins with: its env's id, or more of the title."""
     found, lacking = {}, []
     for task in tasks:
-        names = [name for name in reference if re.match(re.escape(_folded(name)) + r"($|, | \()", _folded(task))]
+        names = [name for name in reference if re.match(re.escape(_folded(name)) + r"($|,|\()", _folded(task))]
         if names:
-            found[task] = reference[max(names, key=len)]
+            found[task] = reference[max(names, key=lambda name: len(_folded(name)))]
         else:
             like = nearest(re.split(r"[ ,]", task)[0], reference, cutoff=0.6)
             lacking.append(f"The reference scores have no row for {task}." + f" The nearest is {like}." * bool(like))
@@ -60,7 +60,8 @@ def bounds_of(tasks: Iterable[str], reference: Bounds) -> Bounds:
 
 
 def _folded(name: str) -> str:
-    return " ".join(name.lower().split())
+    """A title quotes an env's arguments as Python does, but people type them as on the command line."""
+    return re.sub(r"[\s'\"]", "", name.lower()).replace(":", "=")
 
 
 def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:

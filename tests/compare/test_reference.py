@@ -74,6 +74,12 @@ def test_a_task_takes_the_longest_name_that_fits():
         bounds_of(["A-v10, 100 steps"], scores)
 
 
+@pytest.mark.parametrize("name", ["A-v1 (map=8x8)", 'A-v1 (map="8x8")', "A-v1(map = '8x8')", "A-v1 (map:8x8)"])
+def test_a_variant_typed_another_way_does_not_get_the_plain_envs_scores(name):
+    tasks = ["A-v1, 100 steps", "A-v1 (map='8x8'), 100 steps"]
+    assert [high for _, high in bounds_of(tasks, {"A-v1": (0, 1), name: (0, 2)}).values()] == [1, 2]
+
+
 def test_a_task_without_scores_is_refused_before_anything_is_trained_or_written(tmp_path, capsys):
     (scores := tmp_path / "aggregate.csv").write_text(FILE)
     output = tmp_path / "out"
