@@ -38,6 +38,14 @@ PRINT: Any = PLAIN_TEXT | {
 }
 
 
+class Page(Figure):
+    """The type of a PDF's fonts is chosen when it is saved, which a user does outside `PRINT`."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with mpl.rc_context({"pdf.fonttype": PRINT["pdf.fonttype"]}):
+            super().savefig(*args, **kwargs)
+
+
 def check_clock(clock: str) -> None:
     """Refuse a clock that runs do not record."""
     if clock not in CLOCKS:
@@ -91,7 +99,7 @@ def column_page(inches: float, title: str, legend: Sequence[tuple[Line2D, str]] 
     n_columns = 2 if all(len(label) <= 24 for _, label in legend) else 1
     labels, title = [fill(label, 44) for _, label in legend], fill(title, 48)
     lines = -(-sum(label.count("\n") + 1 for label in labels) // n_columns) + title.count("\n") + 1
-    figure = Figure(figsize=(COLUMN_INCHES, inches + 0.135 * lines), layout="constrained")
+    figure = Page(figsize=(COLUMN_INCHES, inches + 0.135 * lines), layout="constrained")
     figure.suptitle(title, fontsize=POINTS, fontweight="bold")
     if legend:
         spacing: dict[str, Any] = {"handlelength": 3.4, "labelspacing": 0.25, "columnspacing": 1, "borderpad": 0}

@@ -70,6 +70,11 @@ def test_figures_are_vector_graphics_of_a_columns_width(report, name, pages):
     assert b"/Type3" not in content
 
 
+def test_a_panel_that_the_user_saves_has_no_type_3_fonts(report, tmp_path):
+    plot_aggregate(aggregate(report))["profiles"].savefig(tmp_path / "profiles.pdf")
+    assert b"/Type3" not in (tmp_path / "profiles.pdf").read_bytes()
+
+
 @needs("pdftotext")
 @pytest.mark.parametrize("name", ["aggregate.pdf", "learning_curves.pdf"])
 def test_every_page_names_each_algorithm_and_its_failures(report, name):
