@@ -10,7 +10,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 from sb3_ac_family import MCPrediction, OffPolicyMCControl, OffPolicyMCPrediction, RecordLog, evaluate_logged
-from sb3_ac_family.logs import from_minari
+from sb3_ac_family.logs import cells, from_minari
+from sb3_ac_family.logs.reading import read_log
 from tests.logs.tasks import play, uniform
 from tests.mdp.random_mdps import random_mdp, random_policy
 from tests.probes import same, snapshot
@@ -126,6 +127,56 @@ def test_tuples_survive_a_text_file_and_may_be_lists():
     expected = evaluate_logged(log, lambda hand: target[hand])
     for other in (through_csv(log), log.assign(observation=[np.array(hand, float) for hand in log["observation"]])):
         pd.testing.assert_frame_equal(evaluate_logged(other, target), expected)
+
+
+def test_an_episode_that_ends_at_the_time_limit_is_not_completed():
+    """Gymnasium's `TimeLimit` sets `truncated` at the limit even where the step has set `terminated`."""
+    terminated = ~CLEAN["truncated"] & (CLEAN["episode"] != CLEAN["episode"].shift(-1))
+    log = CLEAN.assign(terminated=terminated, truncated=CLEAN.groupby("episode").cumcount() == 3)
+    assert (log["terminated"] & log["truncated"]).any()
+    pd.testing.assert_frame_equal(evaluate_logged(log, TARGET), evaluate_logged(CLEAN, TARGET))
+    with pytest.raises(ValueError, match="the terminated True, but its episode goes on"):
+        evaluate_logged(log.drop(columns="truncated").assign(episode=0), TARGET)
+
+
+def test_joined_logs_whose_ids_start_again_are_refused():
+    """Read as interleaved, each pair of episodes would be one, with twice the return."""
+    first, second = (play(MDP, uniform(MDP), 50, seed) for seed in (1, 2))
+    with pytest.raises(ValueError, match=rf"Row {len(first)} .* led elsewhere.* an id of its own"):
+        evaluate_logged(pd.concat([first, second], ignore_index=True), TARGET)
+    evaluate_logged(pd.concat([first, second.assign(episode=second["episode"] + 50)]), TARGET)
+
+
+@pytest.mark.parametrize("filler", [0, "-", CLEAN.groupby("episode")["next_observation"].transform("last")])
+def test_an_interleaved_log_may_have_fillers_for_next_observations(filler):
+    log = CLEAN.assign(next_observation=CLEAN["next_observation"].astype(object).where(CLEAN["truncated"], filler))
+    pd.testing.assert_frame_equal(evaluate_logged(interleaved(log), TARGET), evaluate_logged(CLEAN, TARGET))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda state: np.array([state, -0.25 * state, 1e-9 * state] * 9, np.float32),
+        lambda state: np.eye(4, dtype=np.uint8)[state].reshape(2, 2),
+        lambda state: (np.int64(state), np.True_),
+        lambda state: {"my place": np.full(30, -state / 4, np.float32), "seen": np.array([True, False])},
+    ],
+    ids=["vector", "grid", "scalars", "dict"],
+)
+def test_numpy_values_survive_a_text_file(form):
+    log = CLEAN.assign(action_mask=[np.ones(2, bool)] * len(CLEAN))
+    log = log.assign(**{name: list(map(form, log[name])) for name in ("observation", "next_observation")})
+    saved, kept = (read_log(steps, True) for steps in (through_csv(log), log))
+    np.testing.assert_allclose(cells.flat(saved.observations), cells.flat(kept.observations), rtol=1e-6)
+    assert [part.shape for part in cells.parts(saved.observations)] == [
+        part.shape for part in cells.parts(kept.observations)
+    ]
+
+
+def test_an_array_that_lost_its_middle_in_a_text_file_is_named():
+    log = through_csv(CLEAN[:3].assign(truncated=False, observation=[np.zeros(2000)] * 3))
+    with pytest.raises(ValueError, match=r"Row 0 .* shortened .* to_pickle"):
+        evaluate_logged(log, lambda _: 0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for an author and the like.
