@@ -1,6 +1,7 @@
 """The one loop that steps the envs, for every algorithm and for A3C's workers."""
 
 from abc import abstractmethod
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from sb3_ac_family.envs.vectorized import BatchedVecEnv
 from sb3_ac_family.experience.locals import is_real, show
 from sb3_ac_family.experience.masks import MaskReader
 from sb3_ac_family.experience.normalization import raw_rewards
+from sb3_ac_family.experience.resets import contents, reset_marks
 from sb3_ac_family.experience.steps import Infos, Step, finished_episodes, stepper, unknown_last_observation
 from sb3_ac_family.experience.trajectory import Trajectory, written
 from sb3_ac_family.maths.arrays import Array, copied, like, map_arrays, merge_envs, namespace, on_device, on_host, take
@@ -61,6 +63,9 @@ class Collector(Declared, BaseAlgorithm):
 
     _reset_marks: tuple | None = state(None)
     """What the env held after the last reset that the collector knows of."""
+    _at_last_predict: tuple[int, list] | None = state(None, copied=False)
+    """`num_timesteps` and the env's `contents` when `predict` was last called."""
+    _was_played: bool = state(False)
 
     @abstractmethod
     def _actor(self) -> Actor:
@@ -210,7 +215,7 @@ class Collector(Declared, BaseAlgorithm):
         """Reset the env if that is due. If anyone has done so since the last step, begin new episodes."""
         if self._last_obs is None or self._was_reset_unseen(env):
             self._last_obs = env.reset()  # type: ignore[assignment]
-        self._reset_marks = _reset_marks(env)
+        self._reset_marks, self._was_played, self._at_last_predict = reset_marks(env), False, None
         if self._last_obs is not self._left_at:
             checks.require_finite("observation", self._last_obs)
             self._last_episode_starts, self._uncounted, self._step_under_way = np.ones(env.num_envs, bool), (), None
@@ -222,8 +227,14 @@ class Collector(Declared, BaseAlgorithm):
         """As when the model was evaluated on this very env. `_last_obs` and its masks are then of another state."""
         if self._reset_marks is None or self._last_obs is not self._left_at:
             return False
-        (simulator, seeds, options), (then, *marks) = _reset_marks(env), self._reset_marks
-        return simulator is then and seeds is not marks[0] and options is not marks[1]
+        (simulator, seeds, options), (then, *marks) = reset_marks(env), self._reset_marks
+        return self._was_played or (simulator is then and seeds is not marks[0] and options is not marks[1])
+
+    def _notice_play(self) -> None:
+        """An env that moves between two calls of `predict`, while training does not, is being played by the caller."""
+        before, self._at_last_predict = self._at_last_predict, (self.num_timesteps, now := contents(self.env))
+        if before and before[0] == self.num_timesteps and not all(map(operator.is_, before[1], now)):
+            self._was_played = True
 
     def _note_episode_ends(self, step: Any) -> None:
         truncated = step.truncated()
@@ -263,9 +274,3 @@ class Collector(Declared, BaseAlgorithm):
                 last = convert(last, env) if convert else last
                 batch = map_arrays(lambda rows, one, env=env: written(rows, env, one), batch, last)
         return batch
-
-
-def _reset_marks(env: VecEnv) -> tuple:
-    """SB3 counts no resets, but each one replaces both of these lists. Without them, no reset is noticed."""
-    simulator = env.unwrapped
-    return simulator, getattr(simulator, "_seeds", None), getattr(simulator, "_options", None)
