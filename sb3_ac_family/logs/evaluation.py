@@ -1,6 +1,7 @@
 """A policy's expected return, estimated from the logged episodes of another."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ from sb3_ac_family.tables.estimates import FEWEST_EPISODES, TOLERATED_BIAS
 
 MISMATCH_ERRORS, MISMATCH_FROM_ROUNDING = 4.0, 0.01
 """The mean weight may differ from 1 by so many of its standard errors, and by so much more."""
+UNKNOWN_TAILS = (
+    "much of the value lies beyond the cuts of truncated episodes, where it is unknown or has no end. "
+    "bootstrap_truncated=False gives the return up to the cuts"
+)
 
 
 class Weights(NamedTuple):
@@ -63,7 +68,8 @@ def evaluate_logged(
     Returns:
         A row for each of the estimators `ordinary`, `weighted`, `per_decision` and `doubly_robust`, with its `value`,
         the `low` and `high` ends of a 95% interval, and its `effective_sample_size`. An interval is infinite where the
-        log cannot tell, and `attrs["why_infinite"]` then has the reason.
+        log cannot tell, and `attrs["why_infinite"]` then has the reason. A value is NaN where much of it lies beyond
+        the cuts of truncated episodes and cannot be known.
     """
     gamma, deterministic = checks.fraction("gamma", gamma), checks.boolean("deterministic", deterministic)
     if hasattr(log, "iterate_episodes"):
@@ -98,12 +104,17 @@ def evaluate_logged(
         value, tail = float(terms.mean()), completion
         if name == "weighted" and whole.mean > 0:
             tail = Completion(*(part / whole.mean for part in completion))
-        if why := fault or weights.fault or _tail_fault(tail, weights):
+        if weights.effective_size and tail.unknown > TOLERATED_BIAS / math.sqrt(weights.effective_size):
+            rows[name], faults[name] = (math.nan, -math.inf, math.inf, weights.effective_size), UNKNOWN_TAILS
+            continue
+        if why := fault or weights.fault:
             faults[name], margin = why, math.inf
         else:
             margin = _margin(terms - value + tail.errors, weights, outlier) + weights.mismatch * leverage
             margin += tail.offset + tail.unknown * float(np.ptp(np.append(G, 0)))
         rows[name] = value, value - margin, value + margin, weights.effective_size
+    if UNKNOWN_TAILS in faults.values():
+        warnings.warn(f"An estimate is NaN: {UNKNOWN_TAILS}.", stacklevel=2)
     result = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "effective_sample_size"])
     result.attrs["why_infinite"] = faults
     return result.rename_axis("estimator")
@@ -125,15 +136,6 @@ def _judged(log_weights: np.ndarray, expected_square: float) -> Weights:
         )
     growth = max(1.0, expected_square / max(float(W @ W) / n, 1e-300))
     return Weights(shares, mean, size, growth, max(abs(mean - 1) - 2 * error, 0.0), fault)
-
-
-def _tail_fault(tail: Completion, weights: Weights) -> str:
-    if tail.unknown <= TOLERATED_BIAS / math.sqrt(weights.effective_size):
-        return ""
-    return (
-        "much of the value lies beyond the cuts of truncated episodes, where it is unknown or has no end. "
-        "bootstrap_truncated=False gives the return up to the cuts"
-    )
 
 
 def _margin(errors: np.ndarray, weights: Weights, outlier: float) -> float:

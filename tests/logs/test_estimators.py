@@ -176,10 +176,11 @@ def test_truncated_episodes_count_as_in_learn(completed):
     assert not holds(result, mdp.evaluate(target, horizon=2 if completed else None).expected_return)
 
 
-def test_a_return_without_end_has_no_finite_interval():
+def test_a_return_without_end_has_no_value_and_no_finite_interval():
     mdp = continuing(6)
-    result = evaluate_logged(log := play(mdp, uniform(mdp), 100, 6, 5), uniform(mdp))
-    assert result.loc["ordinary", "value"] == pytest.approx(log["reward"].sum() / 100)
+    with pytest.warns(UserWarning, match="An estimate is NaN.*bootstrap_truncated=False"):
+        result = evaluate_logged(play(mdp, uniform(mdp), 100, 6, 5), uniform(mdp))
+    assert result["value"].isna().all()
     assert np.isinf(widths(result)).all()
     assert "bootstrap_truncated=False" in result.attrs["why_infinite"]["ordinary"]
 
