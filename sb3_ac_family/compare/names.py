@@ -29,7 +29,8 @@ def name_records(found: list[Record]) -> list[Record]:
     for namesakes in _groups(records, lambda record: (record["task"], record["settings"]["label"])):
         by_settings = _groups(namesakes, lambda record: record["settings_id"])
         for record in namesakes:
-            record["algo"] = record["settings"]["label"] + f" #{record['settings_id'][:6]}" * (len(by_settings) > 1)
+            mark = fingerprint(record["settings"] | {"task": None})  # The same on every task, for the aggregate.
+            record["algo"] = record["settings"]["label"] + f" #{mark[:6]}" * (len(by_settings) > 1)
         for same in by_settings:
             _add_code_to_names(same, "algo")
     return records
