@@ -17,7 +17,8 @@ from sb3_ac_family.maths.returns import standardize
 BASELINE_BATCH_SIZE, BASELINE_BATCHES = 128, 64
 """A pass of the baseline has batches of this size, or larger ones if there would be more than so many."""
 MEAN_RETURN_RATE = 0.2
-MAX_EPISODE_STEPS = 100_000
+HORIZONS, SHORTEST_CUT, LONGEST_CUT = 20, 2000, 100_000
+"""An episode is cut after so many times 1 / (1 − γ) steps, within these bounds. A task may have no end."""
 
 
 class REINFORCE(PolicyGradientAlgorithm):
@@ -76,7 +77,8 @@ class REINFORCE(PolicyGradientAlgorithm):
 
     def train(self) -> None:
         self._refuse_edited_estimates()
-        if episodes := self._assembler.add(self.trajectory):
+        longest = max(HORIZONS / max(1 - self.gamma, HORIZONS / LONGEST_CUT), SHORTEST_CUT)
+        if episodes := self._assembler.add(self.trajectory, longest=longest):
             with self._updating(episodes.inputs(self.max_sequence_length), episodes.returns(self.gamma)):
                 self._record(self._describe_policy() | self.update(episodes))
 
@@ -91,7 +93,7 @@ class REINFORCE(PolicyGradientAlgorithm):
             raise ValueError("discount_weights=True needs return_to_go=True: the total return already holds γᵗ")
 
     def _forget_episodes(self) -> None:
-        self._assembler = EpisodeAssembler(self.n_envs, MAX_EPISODE_STEPS)
+        self._assembler = EpisodeAssembler(self.n_envs)
 
     @contextmanager
     def _learning(self, callback: BaseCallback) -> Iterator[None]:

@@ -49,8 +49,7 @@ class FamilyAlgorithm(Constructed):
         progress_bar: bool = False,
     ) -> Self:
         """Train as SB3's `learn` does. The budget is the class's `default_timesteps`, or more for many envs."""
-        default = max(self.default_timesteps, self.default_steps_per_env * getattr(self, "n_envs", 1))
-        budget = default if total_timesteps is None else total_timesteps
+        budget = self._default_budget() if total_timesteps is None else total_timesteps
         # A checkpoint at a budget's last step has only its update left.
         only_finishes = budget == 0 and self._is_continuing(reset_num_timesteps) and self._has_open_round()
         budget = 0 if only_finishes else checks.or_infinite(checks.positive_int)("total_timesteps", budget)
@@ -109,6 +108,7 @@ class FamilyAlgorithm(Constructed):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's, among the actions that `action_masks` allows. Without it, the mask seen in training holds."""
+        self._notice_play()
         action_masks = self._masks_for(observation, action_masks)
         masks = {} if action_masks is None else {"action_masks": action_masks}
         return self.policy.predict(observation, state, episode_start, deterministic, **masks)
@@ -166,10 +166,10 @@ class FamilyAlgorithm(Constructed):
 
     @contextmanager
     def _expecting_episodes(self) -> Iterator[None]:
-        """For a method that learns from whole episodes: say so if the budget is spent and none has ended."""
-        first_episode = self._episode_num
+        """For a method that learns from whole episodes: say so if the budget is spent and none has ended or been cut."""
+        before = self._episode_num, self._n_updates
         yield
-        if self._episode_num == first_episode and not self._has_budget():
+        if (self._episode_num, self._n_updates) == before and not self._has_budget():
             warnings.warn(
                 f"No episode finished in {self.num_timesteps - self._num_timesteps_at_start:,} steps, and Monte Carlo "
                 "methods learn from whole episodes. Give the env a time limit with gymnasium.wrappers.TimeLimit, or "
@@ -179,6 +179,9 @@ class FamilyAlgorithm(Constructed):
 
     def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
         return {}
+
+    def _default_budget(self) -> int:
+        return max(self.default_timesteps, self.default_steps_per_env * getattr(self, "n_envs", 1))
 
     def _has_budget(self) -> bool:
         return self.num_timesteps < self._total_timesteps

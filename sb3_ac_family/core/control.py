@@ -41,6 +41,8 @@ class TabularControl(TabularAlgorithm):
     def _scheduled_epsilon(self) -> float:
         """ε falls in a straight line over the first `exploration_fraction` of the budget, as in SB3's DQN."""
         spent = 1 - self._current_progress_remaining
+        if self._total_timesteps == np.inf:  # Otherwise ε would never fall.
+            spent = self.num_timesteps / self._default_budget()
         if spent >= self.exploration_fraction:
             return self.exploration_final_eps
         fall = self.exploration_initial_eps - self.exploration_final_eps

@@ -1,6 +1,5 @@
 """Assembling whole episodes from trajectories that cut across them."""
 
-import warnings
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -89,21 +88,29 @@ class Episodes:
 
 
 class EpisodeAssembler(PlainData):
-    """Holds each env's steps until its episode ends. One that passes `max_steps` is dropped, with a warning."""
+    """Holds each env's steps until its episode ends."""
 
-    def __init__(self, n_envs: int, max_steps: int | None = None) -> None:
-        self._max_steps = max_steps
+    def __init__(self, n_envs: int) -> None:
         self._held: list[dict[str, Any]] = []
-        self._lengths, self._dropped = np.zeros(n_envs, np.int64), np.zeros(n_envs, bool)
+        self._lengths = np.zeros(n_envs, np.int64)
 
-    def add(self, trajectory: Trajectory, notes: tuple[str, ...] = ()) -> Episodes | None:
-        """Take in a closed trajectory, with these of its notes. Returns the episodes that ended in it."""
+    def add(self, trajectory: Trajectory, notes: tuple[str, ...] = (), longest: float = np.inf) -> Episodes | None:
+        """Take in a closed trajectory, with these of its notes. Returns the episodes that ended in it.
+
+        Those that have reached `longest` steps are cut at its end, as a time limit would cut them.
+        """
         n_steps, n_envs = trajectory.dones.shape
         if not n_steps:
             return None
         # Small integers are sorted by counting, in linear time.
         envs = np.tile(np.arange(n_envs, dtype=np.min_scalar_type(n_envs)), (n_steps, 1))
         last, cut, idle = on_host((trajectory.dones, trajectory.truncated, trajectory.notes.get("idle")))
+        ages = np.where(last.any(axis=0), last[::-1].argmax(axis=0), self._lengths + n_steps)
+        cut_envs, lasts = cut.nonzero()[1], [trajectory.cut_observations()] if cut.any() else []
+        if (is_long := ages >= longest).any():
+            cut_envs = np.append(cut_envs, is_long.nonzero())
+            lasts.append(take(trajectory.situation(n_steps), is_long))
+            last, cut = (np.vstack([flags[:-1], flags[-1] | is_long]) for flags in (last, cut))
         columns = {"observations": trajectory.inputs, "choices": trajectory.choices, "rewards": trajectory.rewards}
         columns |= {"last": last, "cut": cut, "envs": envs, "notes": {name: trajectory.notes[name] for name in notes}}
         steps = copied(merge_envs(columns)) if idle is None else take(merge_envs(columns), ~idle.ravel())
@@ -112,38 +119,21 @@ class EpisodeAssembler(PlainData):
                 held["observations"] = _with_masks(held["observations"], inputs["forbidden"], len(held["last"]))
         self._held.append(steps)
         self._lengths += n_steps
-        episodes = self._take_finished(trajectory, cut) if steps["last"].any() else None
-        if self._max_steps and self._lengths.max() > self._max_steps:
-            self._drop(self._lengths > self._max_steps)
-        return episodes
+        if not steps["last"].any():
+            return None
+        return self._take_finished(take(concatenate(lasts), np.argsort(cut_envs, kind="stable")) if lasts else None)
 
-    def _take_finished(self, trajectory: Trajectory, cut: np.ndarray) -> Episodes | None:
+    def _take_finished(self, cut_at: Observations | None) -> Episodes:
+        n_envs = len(self._lengths)
         steps = concatenate(self._held)
         envs, ends = steps["envs"], np.flatnonzero(steps["last"])
-        latest_end = np.full(trajectory.n_envs, -1)
+        latest_end = np.full(n_envs, -1)
         np.maximum.at(latest_end, envs[ends], ends)
         is_finished = np.arange(len(envs)) <= latest_end[envs]
         finished, unfinished = np.flatnonzero(is_finished), np.flatnonzero(~is_finished)
         self._held = [take(steps, unfinished)]
-        self._lengths = np.bincount(envs[unfinished], minlength=trajectory.n_envs)
-
-        cut_at = take(trajectory.cut_observations(), np.argsort(cut.nonzero()[1], kind="stable")) if cut.any() else None
-        episodes = Episodes(take(steps, finished[np.argsort(envs[finished], kind="stable")]), cut_at)
-        if not self._dropped.any():
-            return episodes
-        lost_start = episodes.opens_env & self._dropped[episodes.envs]
-        self._dropped[latest_end >= 0] = False
-        return episodes.select(~lost_start)
-
-    def _drop(self, envs: np.ndarray) -> None:
-        steps = concatenate(self._held)
-        self._held = [take(steps, ~envs[steps["envs"]])]
-        self._lengths[envs], self._dropped[envs] = 0, True
-        warnings.warn(
-            f"An episode has passed {self._max_steps:,} steps and will not be learned from. "
-            "Give the env a time limit with gymnasium.wrappers.TimeLimit.",
-            stacklevel=1,
-        )
+        self._lengths = np.bincount(envs[unfinished], minlength=n_envs)
+        return Episodes(take(steps, finished[np.argsort(envs[finished], kind="stable")]), cut_at)
 
 
 def _with_masks(inputs: Any, example: Array, n_rows: int) -> Situations:

@@ -105,8 +105,7 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         return Situations(observations=observations, memory=concatenate([self.first_memory[None], *later]))
 
     def situation(self, step: int) -> Any:
-        """What the critic is given for one step."""
-        observations, memory = take(self.all_observations, step), self.memory_before(step)
+        observations, memory = super().situation(step), self.memory_before(step)
         return observations if memory is None else Situations(observations=observations, memory=memory)
 
     @property

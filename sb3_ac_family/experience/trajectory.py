@@ -59,6 +59,10 @@ class Trajectory:
         """What the policy acted on."""
         return self.observations
 
+    def situation(self, step: int) -> Any:
+        """What the critic is given for one step."""
+        return take(self.all_observations, step)
+
     @property
     def truncated(self) -> Array:
         flags = namespace(self.dones).zeros_like(self.dones)

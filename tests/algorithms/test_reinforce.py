@@ -1,10 +1,10 @@
-import pickle
-
+import gymnasium as gym
 import numpy as np
 import pytest
 from scipy.special import softmax
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from examples import reinforce_pixels
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
@@ -64,18 +64,34 @@ def test_an_episode_survives_a_stop_but_not_a_reset():
         np.testing.assert_allclose(weights_by_step(model), [1.75, 1.5, 1, 0])
 
 
-def test_an_episode_that_never_ends(monkeypatch):
-    monkeypatch.setattr(reinforce, "MAX_EPISODE_STEPS", 1010)
-    model = REINFORCE("MlpPolicy", Probe(length=1100), n_steps=512, seed=0)
-    before = weights(model)
-    with pytest.warns(UserWarning, match="No episode finished in 1,000 steps"):
-        model.learn(1000)
-    assert model.num_timesteps == 1000
-    size = len(pickle.dumps(model._assembler))
-    with pytest.warns(UserWarning, match="No episode"), pytest.warns(UserWarning, match="passed 1,010 steps"):
-        model.learn(50, reset_num_timesteps=False)
-    assert len(pickle.dumps(model._assembler)) < size / 10, "the steps are still held"
-    assert same(weights(model.learn(100, reset_num_timesteps=False)), before), "it learned from part of an episode"
+def test_a_long_episode_is_cut_as_by_a_time_limit(monkeypatch):
+    monkeypatch.setattr(reinforce, "SHORTEST_CUT", 3)
+    monkeypatch.setattr(reinforce, "HORIZONS", 1)
+    seen = []
+    monkeypatch.setattr(REINFORCE, "update", lambda self, episodes: seen.append(episodes) or {})
+    envs = [lambda: Clock(length=9), lambda: gym.wrappers.TimeLimit(Clock(length=9), 2), lambda: Clock(length=9)]
+    REINFORCE("MlpPolicy", DummyVecEnv(envs), gamma=0.5, n_steps=2).learn(12)
+    episodes = seen[1]
+    assert episodes.envs.tolist() == [0] * 4 + [1] * 2 + [2] * 4
+    assert episodes.ends.tolist() == np.flatnonzero(episodes.cut).tolist() == [3, 5, 9]
+    assert np.ravel(episodes.cut_at).tolist() == [4, 2, 4]
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+def test_it_learns_a_task_without_end(policy):
+    class Endless(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+        def reset(self, **_):
+            return 0, {}
+
+        def step(self, action):
+            return 0, float(action), False, False, {}
+
+    model = REINFORCE(policy, Endless(), gamma=0.5, learning_rate=0.01, n_steps=500, seed=0).learn(21_000)
+    assert model._n_updates == 10
+    assert model.action_probabilities(0)[1] > 0.7
+    assert sum(len(steps["last"]) for steps in model._assembler._held) == 1000
 
 
 @pytest.mark.parametrize(

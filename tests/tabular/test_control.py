@@ -58,6 +58,14 @@ def test_epsilon_falls_in_a_line_and_is_saved(algorithm, tmp_path):
     assert model.learn(20).exploration_rate == 0.1
 
 
+def test_without_a_budget_epsilon_falls_as_over_the_default_one(monkeypatch):
+    monkeypatch.setattr(MCControl, "_default_budget", lambda self: 20)
+    rates = Recorder(lambda callback: callback.model.exploration_rate, stop_at=12)
+    options = {"exploration_initial_eps": 0.9, "exploration_final_eps": 0.1, "exploration_fraction": 0.4}
+    build(MCControl, Script([0, 0], [1], 2), every=2, **options).learn(np.inf, rates)
+    assert rates.seen[::2] == pytest.approx([0.9, 0.7, 0.5, 0.3, 0.1, 0.1])
+
+
 @pytest.mark.parametrize("algorithm", [MCControl, OffPolicyMCControl])
 @pytest.mark.parametrize(
     ("mask", "use_action_mask", "expected"),

@@ -58,8 +58,7 @@ def test_control_bootstraps_with_the_policy_that_it_evaluates(algorithm, target)
 def test_a_long_episode_is_cut_at_max_episode_steps(algorithm):
     model = build(algorithm, Script(range(9), [1] * 8), gamma=1, max_episode_steps=2)
     model.q_values[2] = model.state_values[2] = 10
-    with pytest.warns(UserWarning, match="No episode finished"):
-        model.learn(3)
+    model.learn(3)
     assert model.q_values[:2, 0].tolist() == [12, 11]
 
 
@@ -164,7 +163,8 @@ def test_ratios_over_a_thousand_steps_stay_finite(options):
 def test_an_endless_episode_returns_at_the_budget_in_bounded_memory():
     model = build(MCPrediction, "CliffWalking-v1", target_policy=np.full(48, 3), max_episode_steps=300)
     sizes = Recorder(lambda callback: callback.n_calls % 50 or len(pickle.dumps((model.trajectory, model._assembler))))
-    with pytest.warns(UserWarning, match="No episode finished in 4,000 steps"):
-        model.learn(4000, sizes)
+    with pytest.warns(UserWarning, match="No episode finished in 200 steps"):
+        model.learn(200)
+    model.learn(4000, sizes)
     assert model.num_timesteps == 4000
     assert max(sizes.seen[2000:]) < 1.2 * max(sizes.seen[:1000])
