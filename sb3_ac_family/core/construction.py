@@ -10,7 +10,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.monitor import Monitor
@@ -97,8 +97,7 @@ class Constructed(Saveable):
 
     @classmethod
     def _wrap_env(cls, env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        if isinstance(env, str):  # SB3 takes an id in its constructor, but not in load or set_env.
-            env = gym.make(env)
+        env = maybe_make_env(env, verbose)  # SB3 takes an id in its constructor, but not in load or set_env.
         if isinstance(env, VectorEnv):  # First, because EnvPool's are also a `gym.Env`.
             env = GymVecEnv(env)
         if isinstance(env, gym.Env | VecEnv):
