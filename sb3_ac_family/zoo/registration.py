@@ -6,7 +6,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import yaml
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.envs.time_limit import limited_for_evaluation
 from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.files.archive import TRUSTED_FOLDERS
 from sb3_ac_family.zoo.algorithm import ZooAlgorithm
@@ -170,6 +171,21 @@ def _tuning(objective: Callable[[Any, Any], float]) -> Callable[[Any, Any], floa
     return tuning_objective
 
 
+def _limiting(create: Callable[..., Any]) -> Callable[..., Any]:
+    """Without a time limit, the evaluation of a policy that loops would never end."""
+
+    @functools.wraps(create)
+    def create_envs(manager: Any, n_envs: int, eval_env: bool = False, no_log: bool = False) -> Any:
+        # Atari's limit is in the emulator.
+        if eval_env and hasattr(manager, "sb3_ac_entry") and not manager.is_atari(manager.env_name.gym_id):
+            wrap, manager = manager.env_wrapper or (lambda env: env), copy(manager)
+            # After the entry's wrappers, so that a limit among those is the one that holds.
+            manager.env_wrapper = lambda env: limited_for_evaluation(wrap(env))
+        return create(manager, n_envs, eval_env, no_log)
+
+    return create_envs
+
+
 def _masking(create: Callable[..., Any]) -> Callable[..., Any]:
     """`enjoy` and `record_video` give `predict` nothing but this env's observations, and have run the folder's YAML."""
 
@@ -187,6 +203,7 @@ WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "read_hyperparameters": _reading,
     "setup_experiment": _explaining,
     "objective": _tuning,
+    "create_envs": _limiting,
 }
 
 
