@@ -20,6 +20,7 @@ from sb3_ac_family.compare.hyperparams import Entries, StrictLoader, find_entry,
 from sb3_ac_family.compare.optimum import exact_optimum
 from sb3_ac_family.compare.settings import MAX_SEED, SEEDS_PER_RUN, Experiment, Task, Variant, fingerprint, plain
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.envs.time_limit import evaluation_steps
 from sb3_ac_family.zoo.checks import check_observations, read_entry, read_env_kwargs
 from sb3_ac_family.zoo.entries import fit_to_observations
 from sb3_ac_family.zoo.values import NumberLoader
@@ -223,7 +224,7 @@ def _evaluation_limit(env: gym.Env) -> int | None:
     assert env.spec is not None
     if env.spec.max_episode_steps or ExperimentManager.is_atari(env.spec.id):  # Atari's limit is in the emulator.
         return None
-    return 1_000 if isinstance(env.observation_space, spaces.Discrete) else 10_000
+    return evaluation_steps(env)
 
 
 def _check_actions(variant: Variant, env_id: str, action_space: gym.Space) -> None:
