@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from sb3_ac_family.experience.stand_ins import without_stand_ins
+
 
 class EnvParts(NamedTuple):
     inner: VecEnv | None
@@ -19,7 +21,7 @@ class EnvParts(NamedTuple):
         wrappers: list[tuple[type, dict[str, Any]]] = []
         while isinstance(env, VecEnvWrapper):
             own = {name: value for name, value in vars(env).items() if name not in ("venv", "class_attributes")}
-            wrappers.insert(0, (type(env), own))
+            wrappers.insert(0, (type(env), without_stand_ins(own)))
             env = env.venv
         if isinstance(env, SubprocVecEnv):  # Copying would fail midway, and the copied pipes would close the real ones.
             raise TypeError("A model cannot be copied or pickled with a SubprocVecEnv. Use save and load.")
