@@ -22,9 +22,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
 from sb3_ac_family.checks import Count, Fraction, Seed
+from sb3_ac_family.core.resuming import plain
 from sb3_ac_family.core.saving import Saveable
 from sb3_ac_family.declarations import REQUIRED, Auto, setting, state
 from sb3_ac_family.envs import GymVecEnv
+from sb3_ac_family.experience.masks import CarriesMasks, attach_masks, pause_masks
 from sb3_ac_family.experience.monitor import BoundedMonitor
 from sb3_ac_family.experience.quick_env import QuickVecEnv
 from sb3_ac_family.spaces.observations import parts_of
@@ -112,7 +114,20 @@ class Constructed(Saveable):
                 f"SB3 would take the channels of {env.observation_space} for its height. Stack the frames of so small "
                 "an image on a DummyVecEnv, where the channels come last."
             )
+        for layer in (env, wrapped):  # So that `evaluate_policy` keeps to the masks on the model's own env.
+            attach_masks(layer)
         return wrapped
+
+    def _follow_resets(self, env: VecEnv) -> None:
+        """The collector reads the masks itself, and keeps plain observations."""
+        super()._follow_resets(env)
+        pause_masks(env)
+        if isinstance(self._last_obs, CarriesMasks):
+            self._last_obs = self._left_at = plain(self._last_obs)
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        super().__setstate__(kept)
+        attach_masks(self.env)
 
     def _setup_model(self) -> None:
         """Check the settings, which `load` writes without a check, and build the model."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
 from operator import contains
@@ -19,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.envs.vectorized import BatchedVecEnv, Info
 from sb3_ac_family.experience.last_observation import InWorker
+from sb3_ac_family.experience.stand_ins import StandIn, stand_down, stand_in
 from sb3_ac_family.experience.steps import BatchedStep, Step, is_bare
 from sb3_ac_family.maths.arrays import Array, like, namespace, on_device, on_host, select
 from sb3_ac_family.spaces.masks import MASKABLE, MaskLayout
@@ -32,6 +32,10 @@ class MaskReader:
         self._simulator: Any = env.unwrapped
         self._is_batched = isinstance(self._simulator, BatchedVecEnv)
         self._ask = _method_of(env, self.layout)
+
+    def finds_any(self, infos: Sequence[dict[str, Any]]) -> bool:
+        """Whether there may be masks after a step with these infos. It reads none."""
+        return bool(self._ask) or any(map(contains, (*infos, *self._simulator.reset_infos), repeat("action_mask")))
 
     def in_infos(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if not any(map(contains, infos, repeat("action_mask"))):
@@ -115,13 +119,23 @@ def _has_mask_method(env: gym.Env) -> bool:
 
 
 class CarriesMasks:
+    """A copy, or anything computed from these observations, is of the plain kind."""
+
     read_masks: Callable[[], np.ndarray | None] | None = None
 
-    def __getstate__(self) -> None:
-        """A copy has only the observations."""
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (dict, (dict(self),)) if isinstance(self, dict) else (tuple, (tuple(self),))  # type: ignore[arg-type]
 
 
-class ArrayWithMasks(CarriesMasks, np.ndarray): ...
+class ArrayWithMasks(CarriesMasks, np.ndarray):
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return np.array(self)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array
 
 
 class DictWithMasks(CarriesMasks, dict): ...
@@ -130,54 +144,67 @@ class DictWithMasks(CarriesMasks, dict): ...
 class TupleWithMasks(CarriesMasks, tuple): ...
 
 
-@dataclass
-class StandIn:
-    """Takes the place of a method of `env`. A copy or a pickle of the env gets the plain method back."""
-
-    env: VecEnv
-    name: str
-    function: Callable[[], Any]
-
-    def __call__(self) -> Any:
-        return self.function()
-
-    def __reduce__(self) -> tuple:
-        return getattr, (self.env, self.name)
-
-
 def attached_masks(observations: Any) -> np.ndarray | None:
     return observations.read_masks() if isinstance(observations, CarriesMasks) and observations.read_masks else None
 
 
-def attach_masks(env: VecEnv) -> Callable[[], None]:
-    """Have the observations of `env` carry their masks. Returns a function that undoes it.
+class MaskCarrier:
+    """Stands in for an env's `reset` and `step_wait`. The observations of an env without masks stay as they are."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self._env, self._n_moves = env, 0
+        self._reader = cache(lambda: MaskReader(env))
+        stand_in(env, reset=self._reset, step_wait=self._step_wait)
+
+    def pause(self) -> None:
+        """Leave the steps alone until the next reset."""
+        self._n_moves += 1
+        stand_down(self._env, "step_wait")
+
+    def _reset(self, reset: Callable, *args: Any, **kwargs: Any) -> Any:
+        stand_in(self._env, step_wait=self._step_wait)
+        return self._carrying(reset(*args, **kwargs), (), MaskReader.after_reset)
+
+    def _step_wait(self, step_wait: Callable) -> tuple:
+        answer = step_wait()
+        return self._carrying(answer[0], answer[3], lambda reader: reader.after(Step(*answer))), *answer[1:]
+
+    def _carrying(self, observations: Any, infos: Sequence[Info], from_infos: Callable[[MaskReader], Any]) -> Any:
+        self._n_moves = move = self._n_moves + 1
+        if not (reader := self._reader()).finds_any(infos):
+            return observations
+        if isinstance(observations, np.ndarray):
+            observations = observations.view(ArrayWithMasks)
+        elif isinstance(observations, dict | tuple):
+            observations = (DictWithMasks if isinstance(observations, dict) else TupleWithMasks)(observations)
+        else:
+            return observations
+        # Once the env has moved on, it would answer with the masks of another state.
+        observations.read_masks = cache(lambda: reader.present(from_infos(reader)) if move == self._n_moves else None)
+        return observations
+
+
+def attach_masks(env: VecEnv | None) -> Callable[[], None]:
+    """Have the observations of `env` carry their masks, unless they already do. Returns a function that undoes it.
 
     The masks are read only if they are asked for, so to an algorithm that knows none, nothing changes.
     """
-    if not isinstance(env.action_space, MASKABLE):
+    if not isinstance(getattr(env, "action_space", None), MASKABLE) or _carrier_of(env):
         return lambda: None
-    reader, step, reset = cache(lambda: MaskReader(env)), env.step_wait, env.reset
-    own: dict[str, Any] = {name: vars(env)[name] for name in ("step_wait", "reset") if name in vars(env)}
+    MaskCarrier(env)  # type: ignore[arg-type]
+    return lambda: stand_down(env, "reset", "step_wait")
 
-    def carrying(observations: Any, from_infos: Callable[[], np.ndarray | None]) -> Any:
-        if isinstance(observations, np.ndarray):
-            observations = observations.view(ArrayWithMasks)
-        else:
-            observations = (DictWithMasks if isinstance(observations, dict) else TupleWithMasks)(observations)
-        observations.read_masks = lambda: reader().present(from_infos())
-        return observations
 
-    def step_wait() -> tuple:
-        answer = step()
-        return carrying(answer[0], lambda: reader().after(Step(*answer))), *answer[1:]
+def pause_masks(env: Any) -> None:
+    """Have every layer of `env` step at its full speed, until it is reset. An evaluation begins with a reset."""
+    while env is not None:
+        if carrier := _carrier_of(env):
+            carrier.pause()
+        env = vars(env).get("venv")
 
-    def undo() -> None:
-        del vars(env)["step_wait"], vars(env)["reset"]
-        vars(env).update(own)
 
-    vars(env)["step_wait"] = StandIn(env, "step_wait", step_wait)
-    vars(env)["reset"] = StandIn(env, "reset", lambda: carrying(reset(), lambda: reader().after_reset()))
-    return undo
+def _carrier_of(env: Any) -> MaskCarrier | None:
+    return reset.function.__self__ if isinstance(reset := vars(env).get("reset"), StandIn) else None
 
 
 def with_masks(env: gym.Env | VectorEnv | VecEnv) -> VecEnv:
