@@ -183,7 +183,7 @@ class TabularAlgorithm(FamilyAlgorithm):
             if masks is not None:  # Remembered for `predict`, which is not given the env's info.
                 resting = getattr(self.env.unwrapped, "resting", None)
                 met = slice(None) if resting is None else ~on_host(resting)
-                self.policy.last_masks.numpy()[states[met]] = masks[met]
+                self.policy.note_masks(states[met], masks[met])
             choices = choose(states, masks)
             return choices, decode(choices)
 

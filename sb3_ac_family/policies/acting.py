@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.maths.arrays import Array, namespace, on_host, sigmoid, to_numpy
 from sb3_ac_family.maths.distributions import Categorical, Distribution
 from sb3_ac_family.policies.base import NetworkPolicy
@@ -87,6 +88,8 @@ class ActingPolicy(NetworkPolicy):
             raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")
         tensors, is_batch = self.obs_to_tensor(observation)
         outputs, state = self._outputs_for(tensors, state, episode_start)
+        if masks is None and self.seen_masks:
+            masks = attached_masks(observation)
         if masks is not None:
             layout = MaskLayout(self.action_space)
             masks = layout.rows(on_host(masks), len(outputs))
@@ -102,13 +105,10 @@ class ActingPolicy(NetworkPolicy):
     # What it has seen of masks goes wherever its weights go.
 
     def note_masks(self, observations: Observations, masks: Array | None) -> None:
-        """None in place of the masks says that they do not follow from the observations."""
-        if self.seen_masks is None:
-            self.seen_masks = SeenMasks(self.observation_space, self.action_space)
-        if masks is None:
-            self.seen_masks.table = self.seen_masks.table[:0]
-        elif len(self.seen_masks.table):
-            self.seen_masks.add(*on_host((observations, masks)))
+        """None in place of the masks says only that there were some."""
+        seen = self.seen_masks = self.seen_masks or SeenMasks(self.observation_space, self.action_space)
+        if masks is not None and len(seen.table):
+            seen.add(seen.index.cells(on_host(observations)), on_host(masks))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         entries = super().state_dict(*args, **kwargs)
@@ -122,7 +122,7 @@ class ActingPolicy(NetworkPolicy):
         result = super().load_state_dict(entries, *args, **kwargs)
         if table is not None:
             self.seen_masks = SeenMasks(self.observation_space, self.action_space)
-            self.seen_masks.table = to_numpy(table) != 0
+            self.seen_masks.restore(table)
         elif "action_net.weight" in entries:
             self.seen_masks = None
         return result

@@ -8,8 +8,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp.indexing import ObservationIndex
+from sb3_ac_family.policies.masks import SeenMasks
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import MaskLayout
@@ -34,6 +36,8 @@ class TabularPolicy(BasePolicy, SavesSafely):
     action_space: spaces.Discrete
     epsilon: th.Tensor
     last_masks: th.Tensor
+    seen_masks: SeenMasks | None = None
+    """None unless the policy has learned with masks."""
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class TabularPolicy(BasePolicy, SavesSafely):
         for name, table in self.tables.items():
             self.add_module(name, table)
         self.register_buffer("epsilon", th.zeros((), dtype=th.float64))
-        # What the env last allowed in each state, for `predict`, which is not given the env's info.
+        # What the env last allowed in each state, for the updates and the results, which have no mask at hand.
         self.register_buffer("last_masks", th.ones((self.index.size, self.n_actions), dtype=th.bool))
         self.rng = np.random.default_rng()
 
@@ -108,13 +112,26 @@ class TabularPolicy(BasePolicy, SavesSafely):
         layout.require_options(masks, lambda row: f"for the observation {next(self.index.each(states[[row]]))!r}")
         return masks
 
+    def note_masks(self, states: np.ndarray, masks: np.ndarray) -> None:
+        self.last_masks.numpy()[states] = masks
+        if self.seen_masks is None:
+            self.seen_masks = self._no_masks_seen()
+        self.seen_masks.add(states, masks)
+
+    def _no_masks_seen(self) -> SeenMasks:
+        return SeenMasks(self.observation_space, self.action_space, MAX_TABLE_ENTRIES)
+
     def action_probabilities(self, observation: Any, action_masks: Any = None, greedy: bool = False) -> np.ndarray:
         """The chance of each action, for one observation or a batch. With `greedy`, leave ε out."""
         states = self.index.cells(observation)
         is_batch = self.index.is_batch(observation)
         if len(states) != 1 and not is_batch:
             raise ValueError(f"The observation {observation!r} is not in the space {self.observation_space}.")
-        masks = self.last_masks.numpy()[states] if action_masks is None else self.checked_masks(action_masks, states)
+        if action_masks is None and self.seen_masks:
+            action_masks = attached_masks(observation)
+        masks = None if action_masks is None else self.checked_masks(action_masks, states)
+        if masks is None and self.seen_masks:
+            masks = self.seen_masks.recall(observation, len(states))
         rows = self.greedy(states, masks) if greedy and self.given is None else self.probabilities(states, masks)
         return rows if is_batch else rows[0]
 
@@ -150,17 +167,32 @@ class TabularPolicy(BasePolicy, SavesSafely):
         for name, table in self.tables.items():
             if (tails := table.tails.merged()).size:
                 entries[f"{prefix}{name}.tails"] = th.from_numpy(tails)
+        if self.seen_masks:
+            entries[f"{prefix}seen_masks"] = self.seen_masks.as_tensor()
         return entries
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         entries = dict(state_dict)
         tails = {name: entries.pop(f"{name}.tails", None) for name in self.tables}
+        seen = entries.pop("seen_masks", None)
         result = super().load_state_dict(entries, *args, **kwargs)
         for name, table in self.tables.items():
             if f"{name}.value" in entries:
                 table.tails.replace(None if tails[name] is None else tails[name].cpu().numpy())
                 table.n_changes += 1
+        if seen is None and "last_masks" in entries:
+            seen, self.seen_masks = self._masks_of_earlier_file(), None
+        if seen is not None:
+            self.seen_masks = self._no_masks_seen()
+            self.seen_masks.restore(seen)
         return result
+
+    def _masks_of_earlier_file(self) -> th.Tensor | None:
+        """Such a file has only the last masks, which allow everything also in a state that was never met."""
+        if not (forbids := ~self.last_masks.all(dim=1)).any():
+            return None
+        has_returns = th.as_tensor(self.tables["q"]["count"].reshape(-1, self.n_actions).any(axis=1))
+        return self.last_masks & (forbids | has_returns)[:, None]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {

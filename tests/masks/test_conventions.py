@@ -163,14 +163,13 @@ def test_box_actions_have_neither():
             model.predict(np.zeros(3), action_masks=[1])
 
 
-@pytest.mark.parametrize("observations", [VECTOR, spaces.Discrete(3)], ids=["real", "masks that vary"])
-def test_acting_without_the_masks_is_never_silent(observations, tmp_path):
-    model = NPG("MlpPolicy", Masked(Probe(observations, THREE)), n_steps=32).learn(1)
+def test_acting_without_the_masks_is_never_silent(tmp_path):
+    model = NPG("MlpPolicy", Masked(Probe(VECTOR, THREE)), n_steps=32).learn(1)
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     for one in (model, NPG.load(tmp_path / "model"), type(model.policy).load(tmp_path / "policy")):
         with pytest.warns(UserWarning, match="trained with action masks"):
-            one.predict(observations.sample())
+            one.predict(VECTOR.sample())
 
 
 @pytest.mark.filterwarnings("error")
