@@ -162,8 +162,9 @@ def _tables(source: Any) -> tuple[np.ndarray, np.ndarray]:
     visited = source.state_visit_counts > 0
     actions = np.zeros(visited.shape, dtype=int)
     if visited.any():
-        observations = source.index.batch(np.flatnonzero(visited))
-        actions[visited] = source.predict(observations, deterministic=True)[0] - source.action_space.start
+        observations = source.index.batch(cells := np.flatnonzero(visited))
+        chosen, _ = source.predict(observations, deterministic=True, action_masks=source.policy.last_masks[cells])
+        actions[visited] = chosen - source.action_space.start
     return np.where(visited, source.state_values, np.nan), actions
 
 

@@ -62,7 +62,7 @@ class LearnsFromLogs(TabularAlgorithm):
                 states = entries[steps.states[rollout]]
                 masks = None if steps.masks is None else steps.masks[steps.states[rollout]]
                 if masks is not None:
-                    self.policy.last_masks.numpy()[states] = masks
+                    self.policy.note_masks(states, masks)
                 π[rollout] = self._target_chances(states, masks)[np.arange(len(states)), choices[rollout]]
                 n_seen, n_ended = stop, int(steps.ends.searchsorted(stop))
                 if n_ended > n_learned:

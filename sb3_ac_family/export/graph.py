@@ -94,7 +94,7 @@ class Table(nn.Module):
 
     def __init__(self, policy: TabularPolicy) -> None:
         super().__init__()
-        self.index, self.codec, self.has_masks = policy.index, policy.action_codec, not bool(policy.last_masks.all())
+        self.index, self.codec, self.has_masks = policy.index, policy.action_codec, bool(policy.seen_masks)
         scores = policy.tables["q"]["value"].reshape(-1, policy.n_actions) if policy.given is None else policy.given
         keys = [np.broadcast_to(-np.arange(policy.n_actions), scores.shape), scores]
         if policy.skip_untried:
