@@ -166,7 +166,7 @@ class FamilyAlgorithm(Constructed):
 
     @contextmanager
     def _expecting_episodes(self) -> Iterator[None]:
-        """For a method that learns from whole episodes: say so if the budget is spent and none has ended or been cut."""
+        """For a method that learns from whole episodes: say so if the budget is spent with none to learn from."""
         before = self._episode_num, self._n_updates
         yield
         if (self._episode_num, self._n_updates) == before and not self._has_budget():

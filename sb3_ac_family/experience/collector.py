@@ -1,7 +1,7 @@
 """The one loop that steps the envs, for every algorithm and for A3C's workers."""
 
-from abc import abstractmethod
 import operator
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar

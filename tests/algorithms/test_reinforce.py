@@ -12,7 +12,7 @@ from sb3_ac_family.algorithms import reinforce
 from sb3_ac_family.envs import FiniteMDPVecEnv
 from tests.algorithms.recording import FROZEN_TABLE, ascents
 from tests.networks import plain
-from tests.probes import Clock, Probe, Recorder, same, set_table, weights
+from tests.probes import Clock, Probe, Recorder, set_table
 
 
 def weights_by_step(model):
