@@ -48,10 +48,10 @@ class TabularAlgorithm(FamilyAlgorithm):
     )
     first_visit: Flag = setting(default=True, doc="Use only an episode's first visit to each entry of a table.")
     step_exponent: PositiveFraction = setting(
-        default=1.0, doc="ω in the step size 1/nᵚ, for an entry's n-th return. 1 is the sample average."
+        default=1.0, doc="ω in the step size 1/n^ω, for an entry's n-th return. 1 is the sample average."
     )
     learning_rate: FractionRate | None = setting(  # type: ignore[assignment]
-        default=None, doc="A constant step size, or a schedule of it, in place of 1/nᵚ."
+        default=None, doc="A constant step size, or a schedule of it, in place of 1/n^ω."
     )
     bootstrap_truncated: Flag = setting(
         default=True, doc="Complete the return of an episode that is cut short with the value of its last state."
