@@ -10,7 +10,6 @@ import logging
 import pickle
 import random
 import re
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -21,9 +20,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium import spaces
 from gymnasium.utils import EzPickle
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import ResultsWriter
 
 VALUES = (
@@ -46,7 +43,6 @@ CONSTANTS = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, Enum, 
 SHARED_MEMORY = ("ctypes", "multiprocessing.sharedctypes", "multiprocessing.synchronize")
 GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, deque, set, np.ndarray, types.CellType, *GENERATORS)
-LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 KEEP = ...
 """In place of a value that cannot be sent."""
 
@@ -146,28 +142,6 @@ class Belongings:
             if look_inside and type(value) is dict
             else KEEP
         )
-
-
-class Reach(Belongings):
-    """What a callback can get at: also the globals that its code names. Reading a space changes no env."""
-
-    def _members(self, item: Any) -> Iterable[Any] | None:
-        if isinstance(item, types.FunctionType):
-            named = [item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__]
-            return [*(item.__closure__ or ()), item.__defaults__, *(named if _is_users(item) else ())]
-        if isinstance(item, types.MethodType):
-            return [item.__self__, item.__func__]
-        if isinstance(item, type) and issubclass(item, BaseCallback):
-            return [*item.__bases__, *vars(item).values()]
-        return () if isinstance(item, spaces.Space) else super()._members(item)
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
-
-
-def _is_users(function: types.FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith(LIBRARIES)
 
 
 def _can_change(item: Any) -> bool:

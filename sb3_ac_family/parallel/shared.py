@@ -45,9 +45,6 @@ class SharedState:
             if not np.array_equal(own, old):
                 shared[...] = own + (shared - old)
 
-    def own_weights(self) -> bytes:
-        return b"".join(own.tobytes() for own, _ in self._weights)
-
     def pull_everything(self) -> int:
         """Copy the optimiser's state too. Returns the number of updates that are in it."""
         n_updates = int(self.updates.sum())

@@ -1,8 +1,7 @@
 """Running A3C's workers as processes. That is a fast path: it steps aside whenever it could change a result.
 
 The parent plays the workers' rollouts back through the ordinary collector, `n_envs` at a time in the order of arrival,
-so callbacks see what they always do. It follows the shared weights only after they have looked, so whatever they change
-is never overwritten.
+so a column is not always the same env. Only callbacks that are known to merely watch are served this way.
 """
 
 import multiprocessing
@@ -19,8 +18,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
 from sb3_ac_family.experience.locals import is_real
-from sb3_ac_family.maths.arrays import concatenate, leaves, map_arrays, merge_envs, take
-from sb3_ac_family.parallel.belongings import Belongings, Reach
+from sb3_ac_family.maths.arrays import concatenate, map_arrays, take
+from sb3_ac_family.parallel.belongings import Belongings
+from sb3_ac_family.parallel.callbacks import unknown_callback
 from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
 from sb3_ac_family.parallel.processes import CannotFork, Line, Processes
 from sb3_ac_family.parallel.shared import SharedState
@@ -86,11 +86,14 @@ class Team:
         for method in ("train", "update", "collect_rollouts"):
             if not getattr(getattr(model, method), "__module__", "").startswith("sb3_ac_family."):
                 raise CannotFork(f"{method} is overridden")
+        if name := unknown_callback(callback):
+            raise CannotFork(f"the callback {name} may rely on that (if not, set its only_watches = True)")
         if env and (part := indivisible_part(env)):
             raise CannotFork(f"{type(part).__name__} joins the envs")
         members = self._simulator.envs if isinstance(self._simulator, DummyVecEnv) else []
         belongings = [Belongings(member) for member in members]
-        claimed = set(Reach(callback, [model, env, self._simulator, callback.globals]).containers) if members else set()
+        apart = [model, env, self._simulator, callback.globals, model.observation_space, model.action_space]
+        claimed = set(Belongings(callback, apart).containers) if members else set()
         for own in belongings:
             if own.opaque:
                 raise CannotFork(f"an env's {own.opaque[0]} (SubprocVecEnv would serve)")
@@ -159,17 +162,13 @@ class Team:
         callback.locals.pop("env_indices")
         if not go_on:
             self._has_shown, model._last_obs = False, None
-        elif model._last_obs is not model._left_at:
-            self._step_aside("a callback resets the envs")
-        elif playback.was_edited():
-            self._step_aside("a callback changes the rollout")
         return go_on
 
     def follow(self) -> bool:
         """After `show`, take over the shared weights. False if the last rollout was not the team's."""
         has_shown, self._has_shown = self._has_shown, False
         if self.is_working and self._is_watched and self._take_fingerprint() != self._fingerprint:
-            self._step_aside("a callback changes the model")
+            self._step_aside("a callback changes a setting")
         if self.is_working and self._has_news:
             self._pull()
         elif has_shown and not self.is_working:
@@ -181,23 +180,12 @@ class Team:
         model._n_updates = self._first_update + self._shared.pull_everything()
         model._update_learning_rate(model.policy.optimizer)
         model._record({})
-        self._fingerprint = self._take_fingerprint() if self._is_watched else ()
 
     def _take_fingerprint(self) -> tuple:
-        model, policy = self._model, self._model.policy
-        optimizer, networks = policy.optimizer, policy.networks()
-        # A tuple compares these by identity. Loading an optimiser's state gives it new groups.
-        parts = (model.lr_schedule, model.env, networks, optimizer, id(optimizer.param_groups), len(optimizer.state))
-        # A schedule may read something that a callback changes, and so may a user's module.
+        """A schedule may read what a callback has found, such as the best score so far."""
+        model = self._model
         rates = [rate(self._first_progress) for rate in (model.lr_schedule, model.ent_coef) if callable(rate)]
-        tables = [*optimizer.param_groups, *(() if networks.in_numpy else map(vars, policy.modules()))]
-        options = [
-            value
-            for table in tables
-            for name, value in table.items()
-            if isinstance(value, int | float | str | tuple | np.generic) and name not in ("lr", "training")
-        ]
-        return model._n_changes, model._total_timesteps, self._shared.own_weights(), rates, repr(options), *parts
+        return model._n_changes, rates
 
     def _step_aside(self, reason: str) -> None:
         if self.is_working:
@@ -232,15 +220,6 @@ class Playback:
             lambda *columns: np.stack(columns, axis=1), *((notes | own[0], *own[1:]) for own in steps)
         )
         self._infos = list(zip(*(record.infos for record in records), strict=True))
-        self._new_obs, self._rewards = map_arrays(np.copy, self._steps[3:5])
-
-    def was_edited(self) -> bool:
-        """Whether the rollout, once played, holds other things than the workers learned from."""
-        rollout = self._rollout
-        if rollout.edited or not np.array_equal(rollout.rewards, self._rewards):
-            return True
-        stored, given = take(rollout.all_observations, slice(1, None)), rollout.policy.encode(merge_envs(self._new_obs))
-        return any(leaves(map_arrays(lambda a, b: (a.ravel() != b.astype(a.dtype).ravel()).any(), stored, given)))
 
     def act(self, observations: Any, masks: None) -> tuple[np.ndarray, np.ndarray]:
         notes, choices, actions = take(self._steps[:3], self._rollout.pos)

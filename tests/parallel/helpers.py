@@ -14,6 +14,10 @@ from tests.probes import Probe, Recorder
 either_way = pytest.mark.parametrize("processes", [True, False], ids=["in processes", "in turn"])
 
 
+class Watcher(Recorder):
+    only_watches = True
+
+
 def a3c(env=Probe, policy="MlpPolicy", **settings):
     env = env if isinstance(env, VecEnv) else make_vec_env(env, 2, seed=0)
     return A3C(policy, env, **{"seed": 0, "n_steps": 8, "device": "cpu", "policy_kwargs": {"net_arch": [8]}} | settings)
@@ -37,11 +41,11 @@ class Signed(gym.Wrapper):
 
 def stepped_here(model, budget=64):
     """For each step of `Signed` envs in a call of `learn`, whether this process took it."""
-    recorder = Recorder(lambda callback: [info["pid"] == os.getpid() for info in callback.locals["infos"]])
+    recorder = Watcher(lambda callback: [info["pid"] == os.getpid() for info in callback.locals["infos"]])
     model.learn(budget, recorder)
     return [here for call in recorder.seen for here in call]
 
 
-def at_call(number, change):
+def at_call(number, change, kind=Recorder):
     """A callback that calls `change(callback)` once."""
-    return Recorder(lambda callback: change(callback) if callback.n_calls == number else None)
+    return kind(lambda callback: change(callback) if callback.n_calls == number else None)

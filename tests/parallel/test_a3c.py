@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_ac_family import A3C
 from sb3_ac_family.envs import FiniteMDPEnv
 from sb3_ac_family.mdp import FiniteMDP
-from tests.parallel.helpers import a3c, either_way, in_turn
+from tests.parallel.helpers import Watcher, a3c, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, set_table, snapshot
 
 AS_IN_THE_PAPER = {"normalize_advantage": False, "actor_rate_factor": 1.0}
@@ -104,7 +104,7 @@ def test_with_the_true_critic_the_mean_gradient_is_the_exact_one(processes):
 
 
 @either_way
-@pytest.mark.parametrize("callback", [None, lambda *_: True], ids=["alone", "watched"])
+@pytest.mark.parametrize("callback", [None, Watcher()], ids=["alone", "watched"])
 def test_two_workers_share_one_adam_and_spend_the_budget_as_a2c_does(processes, callback):
     model = a3c(processes=processes, n_steps=4, learning_rate=lambda left: left / 100).learn(75, callback)
     assert (model.num_timesteps, model._n_updates) == (80, 20)
@@ -114,7 +114,7 @@ def test_two_workers_share_one_adam_and_spend_the_budget_as_a2c_does(processes, 
 
 
 def steps_by_env(model, budget):
-    recorder = Recorder(
+    recorder = Watcher(
         lambda callback: list(zip(*(callback.locals[k] for k in ("env_indices", "actions", "new_obs")), strict=True))
     )
     model.learn(budget, recorder)

@@ -1,4 +1,4 @@
-"""Callbacks see what the workers did. Those that only look keep the processes, and any change takes effect."""
+"""Callbacks see what the workers did. Those known to only watch keep the processes, and any other gets turns."""
 
 import copy
 import pickle
@@ -8,24 +8,34 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
+from rl_zoo3.callbacks import SaveVecNormalizeCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CheckpointCallback,
+    EvalCallback,
+    EveryNTimesteps,
+    LogEveryNTimesteps,
+    StopTrainingOnMaxEpisodes,
+    StopTrainingOnRewardThreshold,
+)
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-from sb3_ac_family import A3C
-from tests.parallel.helpers import Signed, a3c, at_call, either_way, in_turn
+from sb3_ac_family import A3C, RecordLog
+from sb3_ac_family.compare.snapshots import Snapshots
+from tests.parallel.helpers import Signed, Watcher, a3c, at_call, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, leaves, same, weights
 
-SCRIPTS_ENVS = []
+LEVEL = 0
 VECTOR, IMAGE = spaces.Box(0, 1, (2,)), spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
 class Spy(BaseCallback):
     """Calls `at_end(self)` after each rollout."""
 
-    def __init__(self, at_end):
+    def __init__(self, at_end, only_watches=False):
         super().__init__()
-        self.at_end, self.seen = at_end, []
+        self.at_end, self.only_watches, self.seen = at_end, only_watches, []
 
     def _on_step(self):
         return True
@@ -43,6 +53,50 @@ def test_sb3s_callbacks_keep_the_processes(tmp_path):
     assert evaluation.n_calls == 64
     assert A3C.load(tmp_path / "rl_model_64_steps").num_timesteps == 64
     assert (tmp_path / "best_model.zip").exists()
+
+
+def test_the_other_known_callbacks_keep_the_processes(tmp_path):
+    stop = StopTrainingOnRewardThreshold(np.inf)
+    callbacks = [EvalCallback(make_vec_env(Probe), stop, eval_freq=16, verbose=0), StopTrainingOnMaxEpisodes(99)]
+    callbacks += [LogEveryNTimesteps(16), SaveVecNormalizeCallback(16, str(tmp_path))]
+    callbacks += [RecordLog(), Snapshots([64], tmp_path, lambda _: None)]
+    assert a3c().learn(64, callbacks).num_timesteps == 64
+
+
+def test_an_env_sees_a_global_that_a_callback_sets(monkeypatch):
+    monkeypatch.setitem(globals(), "LEVEL", 0)
+    with in_turn("Recorder"):
+        model = a3c(lambda: Probe(reward=lambda *_: LEVEL)).learn(64, at_call(4, lambda _: globals().update(LEVEL=1)))
+    assert [episode["r"] for episode in model.ep_info_buffer] == [0] * 2 + [4] * 14
+
+
+def test_a_column_is_an_env():
+    env = DummyVecEnv([lambda pay=pay: Probe(reward=lambda *_: pay) for pay in (0, 1)])
+    with in_turn("Recorder"):
+        a3c(env).learn(640, recorder := Recorder(lambda callback: callback.locals["rewards"].tolist()))
+    assert recorder.seen == [[0, 1]] * 320
+
+
+def patched():
+    callback = StopTrainingOnMaxEpisodes(99)
+    callback._on_rollout_end = lambda: None
+    return callback
+
+
+UNKNOWN = {
+    "a function": lambda: lambda *_: True,
+    "a subclass": lambda: type("Mine", (StopTrainingOnMaxEpisodes,), {})(99),
+    "a replaced method": patched,
+    "in a list": lambda: [Watcher(), Recorder()],
+    "in an event": lambda: EveryNTimesteps(8, Recorder()),
+    "on a new best": lambda: EvalCallback(make_vec_env(Probe), Recorder()),
+}
+
+
+@pytest.mark.parametrize("kind", UNKNOWN)
+def test_a_users_code_is_found_wherever_it_is(kind):
+    with in_turn("only_watches"):
+        a3c().learn(16, UNKNOWN[kind]())
 
 
 @either_way
@@ -64,7 +118,7 @@ def test_the_locals_and_the_buffer_hold_the_steps(processes):
         assert (buffer.episode_starts == (buffer.observations == 0)).all()
         assert len(next(buffer.get()).returns) == 16
 
-    callbacks = [Recorder(check_step), Spy(check_buffer)]
+    callbacks = [Watcher(check_step), Spy(check_buffer, only_watches=True)]
     model = a3c(lambda: Clock(length=3, reward=lambda time, action: time + 10 * action), processes=processes)
     model.lr_schedule = lambda _: 0
     model.learn(64, callbacks)
@@ -84,85 +138,47 @@ def test_the_locals_and_the_buffer_hold_the_steps(processes):
 def test_observations_of_every_kind(space, policy, n_stack):
     env = make_vec_env(lambda: Probe(space, ending="truncated"), 2)
     model = a3c(VecFrameStack(env, n_stack) if n_stack else env, policy)
-    before, recorder = weights(model), Recorder(lambda callback: (callback.model._last_obs, callback.locals["new_obs"]))
+    before, recorder = weights(model), Watcher(lambda callback: (callback.model._last_obs, callback.locals["new_obs"]))
     model.learn(16).learn(32, recorder)
     assert same(dict(leaves(recorder.seen[0][1])), dict(leaves(recorder.seen[1][0])))
     assert not same(weights(model), before)
 
 
-def zero_weights(model):
-    parameters = model.get_parameters()
-    model.set_parameters(parameters | {"policy": {name: 0 * value for name, value in parameters["policy"].items()}})
-
-
-FREEZES = {
-    "lr_schedule": lambda model, rate: setattr(model, "lr_schedule", lambda _: 0),
-    "a setting": lambda model, rate: setattr(model, "learning_rate", lambda _: 0),
-    "what a schedule reads": lambda model, rate: setattr(rate, "value", 0),
-    "the optimiser": lambda model, rate: model.policy.optimizer.param_groups[0].update(eps=np.inf),
-    "set_parameters": lambda model, rate: zero_weights(model),
-}
-
-
-@pytest.mark.parametrize("change", FREEZES)
-def test_a_change_to_the_model_holds(change):
-    # With no rewards and weights of 0, there is no gradient either.
-    rate, reward = SimpleNamespace(value=0.01), (lambda *_: 0) if change == "set_parameters" else None
-    # Only a rate of 0 stops the standard units too.
-    units = {"standardize": change not in ("the optimiser", "set_parameters")}
-    model = a3c(lambda: Probe(reward=reward), learning_rate=lambda _: rate.value, ent_coef=0, policy_kwargs=units)
-    callback = at_call(12, lambda callback: FREEZES[change](model, rate) or weights(model))
-    with in_turn("changes the model"):
+@pytest.mark.parametrize("change", ["a setting", "what a schedule reads"])
+def test_a_change_to_the_rate_holds(change):
+    rate = SimpleNamespace(value=0.01)
+    model = a3c(learning_rate=lambda _: rate.value)
+    target = (model, "learning_rate", lambda _: 0) if change == "a setting" else (rate, "value", 0)
+    callback = at_call(12, lambda _: setattr(*target) or weights(model), Watcher)
+    with in_turn("changes a setting"):
         model.learn(320, callback)
     assert same(weights(model), callback.seen[11])
     assert model.num_timesteps == 2 * callback.n_calls == 320
 
 
-def test_a_new_rollout_length_holds():
-    spy = Spy(lambda callback: len(callback.model.rollout_buffer.rewards))
-    with in_turn("changes the model"):
-        a3c().learn(64, [at_call(12, lambda callback: setattr(callback.model, "n_steps", 4)), spy])
-    assert spy.seen == [8, 8, 4, 4, 4, 4]
-
-
-@pytest.mark.parametrize("where", ["locals", "buffer", "advantages"])
-def test_it_learns_from_changed_rewards(where):
-    callback = {
-        "locals": Recorder(lambda callback: np.negative(callback.locals["rewards"], callback.locals["rewards"])),
-        "buffer": Spy(lambda spy: np.negative(spy.model.rollout_buffer.rewards, spy.model.rollout_buffer.rewards)),
-        "advantages": Spy(
-            lambda spy: setattr(spy.model.rollout_buffer, "advantages", 0.5 - spy.model.rollout_buffer.rewards)
-        ),
-    }[where]
-    with in_turn("changes the rollout"):
+def test_it_learns_from_changed_rewards():
+    callback = Spy(lambda spy: np.negative(spy.model.rollout_buffer.rewards, spy.model.rollout_buffer.rewards))
+    with in_turn("Spy"):
         model = a3c(lambda: Probe(length=1), learning_rate=0.03).learn(800, callback)
     assert not model.predict(np.arange(3), deterministic=True)[0].any()
 
 
-def test_changed_observations_are_noticed():
-    with in_turn("changes the rollout"):
-        a3c(lambda: Probe(VECTOR)).learn(64, Spy(lambda spy: spy.model.rollout_buffer.observations.fill(0)))
-
-
 def test_a_change_to_the_envs_holds():
-    callback = at_call(4, lambda callback: callback.training_env.env_method("set_wrapper_attr", "length", 1))
-    recorder = Recorder(lambda callback: (callback.locals["dones"].all(), len(callback.model._last_obs)))
+    callback = at_call(4, lambda callback: callback.training_env.env_method("set_wrapper_attr", "length", 1), Watcher)
+    recorder = Watcher(lambda callback: (callback.locals["dones"].all(), len(callback.model._last_obs)))
     with in_turn("uses the envs"):
         a3c().learn(64, [callback, recorder])
     assert recorder.seen[8:] == [(True, 2)] * 24
 
 
-@pytest.mark.parametrize("way", ["closure", "global"])
-def test_a_callback_that_holds_the_envs_itself(way):
-    SCRIPTS_ENVS[:] = envs = [Probe(), Probe()]
-    counts = {"closure": lambda _: len(envs[0].actions), "global": lambda _: len(SCRIPTS_ENVS[0].actions)}
+def test_an_evaluation_on_a_training_env():
+    envs = [Probe(), Probe()]
     with in_turn("shares an object"):
-        a3c(DummyVecEnv([lambda env=env: env for env in envs])).learn(64, recorder := Recorder(counts[way]))
-    assert recorder.seen == list(range(1, 33))
+        a3c(DummyVecEnv([lambda env=env: env for env in envs])).learn(16, EvalCallback(envs[0]))
 
 
 def test_a_copy_made_in_a_callback_stands_alone():
-    callback = at_call(4, lambda callback: copy.deepcopy(callback.model))
+    callback = at_call(4, lambda callback: copy.deepcopy(callback.model), Watcher)
     with in_turn("uses the envs"):
         a3c("CartPole-v1").learn(32, callback)
     pickle.dumps(callback.seen[3].env.envs)
@@ -171,9 +187,9 @@ def test_a_copy_made_in_a_callback_stands_alone():
 
 @either_way
 def test_an_endless_run_that_was_stopped_goes_on_in_processes(processes):
-    model = a3c(lambda: Signed(Clock(length=5)), processes=processes).learn(np.inf, Recorder(stop_at=11))
+    model = a3c(lambda: Signed(Clock(length=5)), processes=processes).learn(np.inf, Watcher(stop_at=11))
     assert model.num_timesteps == 22
     model.processes = True
-    recorder = Recorder(lambda callback: (callback.locals["new_obs"] == (callback.model._last_obs + 1) % 5).all())
+    recorder = Watcher(lambda callback: (callback.locals["new_obs"] == (callback.model._last_obs + 1) % 5).all())
     model.learn(32, recorder, reset_num_timesteps=False)
     assert recorder.seen == [True] * 16

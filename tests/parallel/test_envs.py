@@ -17,8 +17,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
-from tests.parallel.helpers import Signed, a3c, at_call, in_turn, stepped_here
-from tests.probes import Probe, Recorder
+from tests.parallel.helpers import Signed, Watcher, a3c, at_call, in_turn, stepped_here
+from tests.probes import Probe
 
 FORKED = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
 POOLS = {}
@@ -40,9 +40,9 @@ def test_normalisation_statistics_come_home(ending, monkeypatch):
     model = a3c(DummyVecEnv([lambda env=env: env for env in envs]))
     if ending == "Ctrl-C":
         with pytest.raises(KeyboardInterrupt):
-            model.learn(np.inf, at_call(100, interrupt))
+            model.learn(np.inf, at_call(100, interrupt, Watcher))
     else:
-        model.learn(200) if ending == "budget" else model.learn(np.inf, Recorder(stop_at=100))
+        model.learn(200) if ending == "budget" else model.learn(np.inf, Watcher(stop_at=100))
     assert sum(own.count for own in statistics) > 200
     for env, own in zip(envs, statistics, strict=True):
         seen = env.unwrapped.observations
@@ -148,7 +148,7 @@ def test_the_envs_of_other_processes_may_take_their_time(monkeypatch):
 
 def test_slow_envs_in_other_processes_serve_after_a_stop():
     env = make_vec_env(lambda: Probe(reward=lambda *_: time.sleep(0.1) or 0, length=9), 2, **FORKED)
-    model = a3c(env, n_steps=2).learn(np.inf, Recorder(stop_at=1))
+    model = a3c(env, n_steps=2).learn(np.inf, Watcher(stop_at=1))
     assert env.get_attr("length") == [9, 9]
     assert model.learn(4).num_timesteps == 4
     env.close()

@@ -62,9 +62,14 @@ SCRIPT = """
     torch.set_num_threads(2)
     (torch.rand(500, 500, requires_grad=True) @ torch.rand(500, 500)).sum().backward()
     model = A3C("CnnPolicy", make_vec_env(Pictures, 2), n_steps=16)
+
+    def announce(*_):
+        return model.num_timesteps != 64 or print("running", flush=True) or True
+
+    announce.only_watches = True
     for _ in range(2):
         try:
-            model.learn(10**9, lambda *_: model.num_timesteps != 64 or print("running", flush=True) or True)
+            model.learn(10**9, announce)
         except KeyboardInterrupt:
             model.save("model")
             print("saved", flush=True)

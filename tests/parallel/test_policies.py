@@ -8,7 +8,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from tests.parallel.helpers import a3c, at_call, either_way, in_turn
+from tests.parallel.helpers import a3c, either_way, in_turn
 from tests.probes import Probe, same, weights
 
 
@@ -54,12 +54,6 @@ def test_processes_can_follow_turns_on_the_torch_path():
     model = with_module(nn.Linear(2, 2), processes=False).learn(32)
     model.processes = True
     assert model.learn(32).num_timesteps == 32
-
-
-def test_a_change_to_an_attribute_of_a_module_is_noticed():
-    callback = at_call(4, lambda callback: setattr(callback.model.policy.features_extractor, "gain", 2.0))
-    with in_turn("changes the model"):
-        with_module(nn.Linear(2, 2)).learn(64, callback)
 
 
 @pytest.mark.parametrize(
