@@ -32,7 +32,8 @@ from tests.contract.case import for_cases, from_rollouts
 from tests.masks.tasks import Masked, by_info, by_method
 from tests.mdp.random_mdps import random_mdp
 from tests.networks import ACTION_KINDS, VECTOR, randomize
-from tests.probes import Probe, Recorder
+from tests.parallel.helpers import Watcher
+from tests.probes import Probe
 
 THREE = spaces.Discrete(3, start=-1)
 ONE_PROCESS = {A3C: {"processes": False}}
@@ -113,7 +114,7 @@ def test_other_processes_and_wrappers(mask):
 
 @pytest.mark.parametrize("watched", [False, True])
 def test_a3cs_workers_tell_the_parent_of_masks(watched):
-    model = A3C("MlpPolicy", make_vec_env("Taxi-v4", 2), n_steps=16).learn(300, Recorder() if watched else None)
+    model = A3C("MlpPolicy", make_vec_env("Taxi-v4", 2), n_steps=16).learn(300, Watcher() if watched else None)
     table, env = model.policy.seen_masks.table, gym.make("Taxi-v4").unwrapped
     met = np.flatnonzero(table.any(axis=1))
     assert len(met) > 5

@@ -15,7 +15,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from benchmarks.cue import Cue
 from sb3_ac_family import A3C, NPG, REINFORCE, PathwisePG, QActorCritic, TDLambdaActorCritic, with_masks
 from tests.networks import VECTOR, randomize
-from tests.probes import Probe, Recorder, same, snapshot
+from tests.parallel.helpers import Watcher
+from tests.probes import Probe, same, snapshot
 
 each_class = pytest.mark.parametrize("kind", [NPG, REINFORCE, QActorCritic, A3C])
 MINIGRID, MINATAR = spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Box(0, 1, (10, 10, 4), bool)
@@ -81,10 +82,11 @@ def test_saving_copying_and_continuing(kind, policy, space, tmp_path):
 
 
 def test_a3cs_callbacks_see_the_values_of_the_workers_states():
-    steps = Recorder(lambda callback: callback.locals["values"].shape)
-    model = A3C("MlpLstmPolicy", make_vec_env(Cue, 2), n_steps=8).learn(200, steps)
-    assert set(steps.seen) == {(2, 1)}
-    assert model.rollout_buffer.notes["memory"].any()
+    steps = Watcher(
+        lambda callback: (callback.locals["values"].shape, callback.model.rollout_buffer.notes["memory"].any())
+    )
+    A3C("MlpLstmPolicy", make_vec_env(Cue, 2), n_steps=8).learn(200, steps)
+    assert set(steps.seen) == {((2, 1), True)}
 
 
 def test_refusals():
