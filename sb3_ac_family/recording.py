@@ -38,6 +38,7 @@ class RecordLog(BaseCallback):
         self._blocks: list[dict[str, np.ndarray]] = []
         self._latest: list[dict[str, np.ndarray]] = []
         self._n_rollouts = 0
+        self._unfinished: list[int] = []
         self._left_at: Any = None
         """The observations that the last step led to."""
 
@@ -69,11 +70,23 @@ class RecordLog(BaseCallback):
         self._scaling = Normalization(model.env, normalizer) if normalizer and normalizer.norm_obs else None
         if model._last_obs is not self._left_at:
             was_reset = self.locals.get("reset_num_timesteps") or not model.num_timesteps
-            self._links = np.full(model.n_envs, BEGINS if was_reset else UNKNOWN)
-            self._left_at, self._seen = model._last_obs, self._cells(model._last_obs, is_latest=True)
+            self._gaps = np.full(model.n_envs, not was_reset)
+            self._go_on_from_last_obs(BEGINS if was_reset else UNKNOWN)
+
+    def _on_training_end(self) -> None:
+        if self.locals.get("envs_handed_back"):  # A3C's processes have shown every step, though not by column.
+            self._go_on_from_last_obs(GOES_ON)
+
+    def _go_on_from_last_obs(self, link: int) -> None:
+        self._links, self._left_at = np.full(self.model.n_envs, link), self.model._last_obs
+        self._seen = self._cells(self._left_at, is_latest=True)
 
     def _on_rollout_start(self) -> None:
         self._n_rollouts += 1
+        self._unfinished.append(self._n_rollouts)
+
+    def _on_rollout_end(self) -> None:
+        del self._unfinished[-1:]
 
     def _on_step(self) -> bool:
         model, seen = self.model, self.locals
@@ -83,7 +96,9 @@ class RecordLog(BaseCallback):
             has_gap = not isinstance(model, FamilyAlgorithm) or (self._links == UNKNOWN).any()
             self._links = np.full(model.n_envs, UNKNOWN if has_gap else GOES_ON)
             self._seen = self._cells(model._last_obs)
-        links = self._links
+        envs = np.array(seen.get("env_indices", np.arange(model.n_envs)))
+        links = np.where(self._gaps[envs], UNKNOWN, self._links)  # A worker's first rollout may come late.
+        self._gaps[envs] = False
         if isinstance(model, FamilyAlgorithm):
             links = np.where(on_host(model._last_episode_starts), BEGINS, links)
         actions = np.array(seen["clipped_actions" if "clipped_actions" in seen else "actions"])
@@ -98,7 +113,7 @@ class RecordLog(BaseCallback):
             "reward": rewards.astype(float), "probability": self._chances(actions, masks, links).clip(max=1.0),
             "truncated": truncated, "next_observation": following,
             "action_mask": np.full(len(ends), None) if masks is None else _objects(masks.astype(int)),
-            "ends": ends, "link": links, "env": np.array(seen.get("env_indices", np.arange(len(ends)))),
+            "ends": ends, "link": links, "env": envs,
             "turn": self._n_rollouts * 2**24 + np.arange(len(ends)),
         }  # fmt: skip
         is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
@@ -165,6 +180,9 @@ class RecordLog(BaseCallback):
         # Two rollouts of one A3C worker may be shown side by side, so time goes by turns within an env.
         order = np.lexsort((steps["turn"], steps["env"]))
         links, ends, envs = steps["link"][order], steps["ends"][order], steps["env"][order]
+        turns = steps["turn"][order]  # A stop leaves a gap between two such rollouts.
+        follows = np.append(False, np.diff(turns // 2**24) == 0) & (turns != np.roll(turns, 1))
+        links[follows & np.isin(turns // 2**24, self._unfinished) & (links == GOES_ON)] = UNKNOWN
         starts = np.flatnonzero((links != GOES_ON) | np.append(True, ends[:-1] | (envs[1:] != envs[:-1])))
         lasts = np.append(starts[1:], len(order)) - 1
         steps["truncated"][order[lasts]] |= ~ends[lasts]
