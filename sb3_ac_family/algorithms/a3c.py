@@ -43,6 +43,8 @@ class A3C(PolicyGradientAlgorithm):
     processes: Flag = setting(default=True, doc="False makes the workers take turns, which is repeatable.")
 
     _team: Team | None = state(None, copied=False)
+    _cut_short_in: Any = state(None, copied=False)
+    """The envs, if the last processes could not hand their episodes back. Calls that go on then take turns."""
 
     def gradients(self, batch: Batch) -> tuple[Array, Array]:
         """Of one worker's losses, at this model's weights: −Ψ log π(a|s) − ent_coef·H, and vf_coef·(R − V(s))²."""

@@ -54,6 +54,8 @@ class Belongings:
         self.objects: dict[int, Any] = {}
         self.opaque: list[str] = []
         """Names the objects whose state Python cannot see, such as locks, files and sockets, with their holders."""
+        self.is_whole = True
+        """False once something is known that cannot come home."""
         self._rebuilt: dict[int, Any] = {}
         """By the id of their attributes, the envs that declare that a reset rebuilds their engine, as MuJoCo's do."""
         self._apart = list(apart)
@@ -105,10 +107,10 @@ class Belongings:
         if key not in self._rebuilt:
             return table
         apart = [*self._apart, self._rebuilt[key]]
-        return {
-            name: KEEP if name.startswith("_ezpickle") or Belongings(value, apart).opaque else value
-            for name, value in table.items()
-        }
+        own = {name: value for name, value in table.items() if not name.startswith("_ezpickle")}
+        kept = {name: value for name, value in own.items() if not Belongings(value, apart).opaque}
+        self.is_whole &= len(kept) == len(own)
+        return dict.fromkeys(table, KEEP) | kept
 
     def pack(self) -> bytes:
         """In the worker: the present contents of the containers."""
@@ -116,6 +118,7 @@ class Belongings:
         try:
             return self._dumps(contents)
         except Exception:  # The env has made something that cannot be pickled, such as a pool of threads.
+            self.is_whole = False
             return self._dumps({key: self._sendable(content) for key, content in contents.items()})
 
     def unpack(self, packed: bytes) -> None:

@@ -55,7 +55,7 @@ class Processes:
     They are forked, so nothing is pickled and no script is imported a second time.
     """
 
-    def __init__(self, work: Callable[[int, Line], None], farewell: Callable[[int], bytes]) -> None:
+    def __init__(self, work: Callable[[int, Line], None], farewell: Callable[[int], Any]) -> None:
         self._work, self._farewell = work, farewell
         self._stop = multiprocessing.RawValue("b", False)
         self._members: list[tuple[Any, Connection, Connection]] = []
@@ -104,7 +104,7 @@ class Processes:
                 self._to_answer.append(connection)
         return reports
 
-    def end(self, waits_for: Callable[[int], bool]) -> dict[int, bytes]:
+    def end(self, waits_for: Callable[[int], bool]) -> dict[int, Any]:
         """Stop them all, and return their farewells. After a moment, one is killed unless `waits_for(index)`."""
         self._stop.value, deadline, farewells = True, time.monotonic() + 2 * GRACE_SECONDS, {}
         members = [member for member in self._members if member[0].pid is not None]
@@ -119,7 +119,7 @@ class Processes:
                     pass
                 with suppress(EOFError, OSError):
                     if farewell.poll():
-                        farewells[index] = farewell.recv_bytes()
+                        farewells[index] = farewell.recv()
         finally:
             deadline = time.monotonic() + GRACE_SECONDS  # One that has finished may have output left to flush.
             for index, (process, _, farewell) in enumerate(members):
@@ -144,7 +144,7 @@ class Processes:
         line.send(outcome)
         line.is_sending = True
         with suppress(OSError):
-            farewell.send_bytes(self._farewell(index))
+            farewell.send(self._farewell(index))
 
     def _watch(self, index: int, line: Line, parent: int) -> None:
         """In a thread of the worker: count its idle time, and end it with its parent.

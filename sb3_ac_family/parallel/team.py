@@ -22,6 +22,7 @@ from sb3_ac_family.maths.arrays import concatenate, map_arrays, take
 from sb3_ac_family.parallel.belongings import Belongings
 from sb3_ac_family.parallel.callbacks import unknown_callback
 from sb3_ac_family.parallel.envs import Tripwire, indivisible_part
+from sb3_ac_family.parallel.places import Place
 from sb3_ac_family.parallel.processes import CannotFork, Line, Processes
 from sb3_ac_family.parallel.shared import SharedState
 from sb3_ac_family.parallel.worker import Record, Worker
@@ -45,7 +46,7 @@ def team_for(model: Any, callback: BaseCallback, work: Callable[[Worker], None])
             team.dismiss(hurry=isinstance(error, KeyboardInterrupt) or bool(team.belongings))
         raise
     if team:
-        team.dismiss()
+        team.finish()
 
 
 def _explain(reason: str) -> None:
@@ -57,8 +58,8 @@ def _explain(reason: str) -> None:
 
 
 class Team:
-    def __init__(self, model: PolicyGradientAlgorithm, callback: BaseCallback, work: Callable[[Worker], None]) -> None:
-        self._model, self._work = model, work
+    def __init__(self, model: Any, callback: BaseCallback, work: Callable[[Worker], None]) -> None:
+        self._model, self._callback, self._work = model, callback, work
         self._is_watched = is_real(callback)
         self._simulator: Any = model.env and model.env.unwrapped
         self.belongings = self._check(callback)
@@ -67,7 +68,8 @@ class Team:
         except (RuntimeError, TypeError) as error:
             raise CannotFork(f"the policy cannot be copied ({error})") from error
         self._seeds = model.rng.choice(2**31, model.n_envs, replace=False).tolist()
-        self._processes = Processes(self._run_worker, lambda i: self.belongings[i].pack() if self.belongings else b"")
+        self._processes = Processes(self._run_worker, self._farewell)
+        self._place: Place | None = None
         self._records: deque[Record] = deque()
         self._first_update, self._has_news, self._has_shown, self.is_working = model._n_updates, False, False, False
         self._first_progress = model._current_progress_remaining
@@ -87,7 +89,9 @@ class Team:
             if not getattr(getattr(model, method), "__module__", "").startswith("sb3_ac_family."):
                 raise CannotFork(f"{method} is overridden")
         if name := unknown_callback(callback):
-            raise CannotFork(f"the callback {name} may rely on that (if not, set its only_watches = True)")
+            raise CannotFork(
+                f"the callback {name} may change what they read (if it does not, set only_watches = True on it)"
+            )
         if env and (part := indivisible_part(env)):
             raise CannotFork(f"{type(part).__name__} joins the envs")
         members = self._simulator.envs if isinstance(self._simulator, DummyVecEnv) else []
@@ -102,6 +106,10 @@ class Team:
             if not claimed.isdisjoint(own.containers):
                 raise CannotFork("an env shares an object with another env or with a callback")
             claimed.update(own.containers)
+        would_cut = model._cut_short_in is self._simulator or not all(own.is_whole for own in belongings)
+        if would_cut and not callback.locals["reset_num_timesteps"]:
+            advice = " (SubprocVecEnv may serve)" if members else ""
+            raise CannotFork(f"processes cannot keep these envs' episodes going from call to call{advice}")
         return belongings
 
     def start(self) -> None:
@@ -114,13 +122,21 @@ class Team:
 
     def _run_worker(self, index: int, line: Line) -> None:
         self._work(Worker(self._model, index, self._seeds[index], self._shared, line, self._is_watched))
+        self._place = Place.of(self._model)
+
+    def _farewell(self, index: int) -> tuple[bytes, Place | None]:
+        """In a worker: the state of its env, and its place in the episode if that state is all there is."""
+        if not self.belongings:
+            return b"", self._place
+        packed = self.belongings[index].pack()
+        return packed, self._place if self.belongings[index].is_whole else None
 
     def has_rollouts(self) -> bool:
         """Wait until there is a rollout for each env. False once the workers have finished or stepped aside."""
         while self.is_working and len(self._records) < self._model.n_envs:
             if not self._processes.are_running:
                 self._pull()
-                self.dismiss()
+                self._callback.update_locals({"envs_handed_back": self.finish()})
                 break
             try:
                 for records, stats in self._processes.receive():
@@ -158,7 +174,7 @@ class Team:
         model._left_at, rollout.first_starts = model._last_obs, np.array(model._last_episode_starts)
         indices = np.array([record.env for record in records])
         callback.update_locals({"env_indices": indices, "rollout_buffer": rollout, "n_rollout_steps": playback.n_steps})
-        go_on = model._collect(playback, callback, lambda taken: taken == playback.n_steps, lambda: playback.act)  # type: ignore[arg-type]
+        go_on = model._collect(playback, callback, lambda taken: taken == playback.n_steps, lambda: playback.act)
         callback.locals.pop("env_indices")
         if not go_on:
             self._has_shown, model._last_obs = False, None
@@ -190,20 +206,33 @@ class Team:
     def _step_aside(self, reason: str) -> None:
         if self.is_working:
             self.dismiss()
-            if self._model.processes:  # type: ignore[attr-defined]
+            self._model._cut_short_in = self._simulator
+            if self._model.processes:
                 _explain(reason)
 
-    def dismiss(self, hurry: bool = False) -> None:
+    def finish(self) -> bool:
+        """End the processes, and leave the model where they were in their episodes. False if that cannot be done."""
+        if not self.is_working:
+            return False
+        places = self.dismiss()
+        if is_whole := len(places) == self._model.n_envs:
+            Place.joined(places).give_to(self._model)
+        self._model._cut_short_in = None if is_whole else self._simulator
+        return is_whole
+
+    def dismiss(self, hurry: bool = False) -> list[Place]:
         """End the processes, each after the step that it is in unless there is a `hurry`, and take the envs back."""
         if not self.is_working:
-            return
+            return []
         self.is_working = False
         if not self._has_shown:  # Otherwise the callbacks are still looking, and `follow` does this.
             self._model._last_obs = None
         setattr(self._simulator, self._lent, self._members)
-        for index, packed in self._processes.end(lambda index: not (hurry or self._is_stuck(index))).items():
+        farewells = self._processes.end(lambda index: not (hurry or self._is_stuck(index)))
+        for index, (packed, _) in farewells.items():
             if self.belongings:
                 self.belongings[index].unpack(packed)
+        return [place for _, place in farewells.values() if place]
 
 
 class Playback:

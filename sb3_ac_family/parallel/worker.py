@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.maths.arrays import concatenate, copied, map_arrays, take
 from sb3_ac_family.parallel.envs import single_env
+from sb3_ac_family.parallel.places import Place
 from sb3_ac_family.parallel.processes import Line
 from sb3_ac_family.parallel.shared import SharedState
 
@@ -47,11 +48,11 @@ class Worker(BaseCallback):
         self._first_step, self._n_workers, self._round = model.num_timesteps, model.n_envs, model.n_envs * model.n_steps
         self._records: list[Record] = []
         self._sent_at = time.monotonic()
+        place = Place.of(model).row(index)
         model.env, model.n_envs = single_env(model.env, index), 1
         model._new_rollout()
         model.set_random_seed(seed)
-        model._last_obs = None
-        model._follow_resets(model.env)
+        place.give_to(model)
         model.logger.name_to_value.clear()
         self.init_callback(model)
 

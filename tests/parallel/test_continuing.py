@@ -1,0 +1,155 @@
+"""With `reset_num_timesteps=False` the episodes go on, however the workers ran."""
+
+import copy
+import threading
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from gymnasium.utils import EzPickle
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor
+
+from sb3_ac_family import A3C, RecordLog
+from tests.parallel.helpers import Signed, Watcher, a3c, either_way, in_turn, stepped_here
+from tests.probes import Clock, Probe
+
+LENGTH = 37
+
+
+def clock():
+    return Clock(length=LENGTH)
+
+
+def go_on(model, n_calls, callback=None):
+    for _ in range(n_calls):
+        model.learn(16, callback, reset_num_timesteps=False)
+    return model
+
+
+def assert_no_step_was_lost(model):
+    episodes = [(episode["l"], episode["r"]) for episode in model.ep_info_buffer]
+    assert set(episodes) == {(LENGTH, LENGTH)}
+    assert model._last_obs.tolist() == model.env.get_attr("time")
+    assert LENGTH * len(episodes) + model._last_obs.sum() == model.num_timesteps
+
+
+ENVS = {
+    "DummyVecEnv": lambda: make_vec_env(clock, 2),
+    "SubprocVecEnv": lambda: make_vec_env(clock, 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}),
+    "VecMonitor": lambda: VecMonitor(DummyVecEnv([clock, clock])),
+}
+
+
+@pytest.mark.parametrize("kind", ENVS)
+def test_calls_shorter_than_an_episode(kind):
+    assert_no_step_was_lost(model := go_on(a3c(ENVS[kind]()), 6))
+    model.env.close()
+
+
+def test_turns_processes_and_a_file_go_on_from_each_other(tmp_path):
+    model = a3c(clock)
+    for model.processes in (False, True, False, True):
+        go_on(model, 1)
+    model.save(tmp_path / "model")
+    assert_no_step_was_lost(go_on(A3C.load(tmp_path / "model", copy.deepcopy(model.env), force_reset=False), 2))
+
+
+def test_a_stop_leaves_the_model_where_the_envs_are():
+    model = a3c(lambda: Clock(length=10_000)).learn(np.inf, Watcher(stop_at=11))
+    assert model._last_obs.tolist() == model.env.get_attr("time")
+    assert model._last_obs.sum() >= 22
+
+
+def test_an_evaluation_between_calls_is_noticed():
+    model = go_on(a3c(clock), 1)
+    evaluate_policy(model, model.env, 1)
+    assert go_on(model, 1)._last_obs.sum() == 16
+    assert model._last_obs.tolist() == model.env.get_attr("time")
+
+
+class Ticker(Probe):
+    """Shows the time, and allows only the action that is its parity."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(0, 999, (1,)), length=999)
+
+    def observe(self):
+        self.observation = np.float32([self.time])
+        return self.observation
+
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": np.int8([1, 0])}
+
+    def step(self, action):
+        assert action == self.time % 2
+        return *super().step(action)[:4], {"action_mask": np.eye(2, dtype=np.int8)[self.time % 2]}
+
+
+@either_way
+def test_masks_stacked_frames_and_memory_go_on(processes):
+    env, raw = VecFrameStack(make_vec_env(Ticker, 2), 3), {"standardize": False}
+    model = a3c(env, "MlpLstmPolicy", n_steps=1, learning_rate=lambda _: 0, processes=processes, policy_kwargs=raw)
+    watcher = Watcher(lambda callback: callback.locals["new_obs"].copy())
+    for _ in range(5):
+        model.learn(2, watcher, reset_num_timesteps=False)
+    frames = np.concatenate(watcher.seen)
+    assert (frames == (frames[:, 2:] - [2, 1, 0]).clip(0)).all()
+    times = env.get_attr("time")
+    assert sum(times) == 10
+
+    memories = [np.zeros((1, model.policy.memory_size), np.float32)]
+    for time in range(max(times)):
+        seen = model.policy.encode(np.float32([[time - 2, time - 1, time]]).clip(0))
+        memories.append(th.as_tensor(model.policy.advance(seen, memories[-1])[1]).numpy().copy())
+    kept = model.trajectory.memory_before(model.trajectory.pos)
+    np.testing.assert_allclose(kept, np.concatenate(memories)[times], atol=1e-5)
+
+
+class WithEngine(Clock, EzPickle):
+    def __init__(self):
+        super().__init__(length=LENGTH)
+        EzPickle.__init__(self)
+        self.engine = iter([])
+
+
+def test_an_engine_that_cannot_come_home_means_turns():
+    model = a3c(lambda: Signed(WithEngine()))
+    for _ in range(6):
+        with in_turn("from call to call"):
+            go_on(model, 1)
+    assert_no_step_was_lost(model)
+    assert not any(stepped_here(model))
+
+
+class MakesALock(Clock):
+    def step(self, action):
+        self.lock = threading.Lock()
+        return super().step(action)
+
+
+def test_episodes_that_prove_not_to_come_home_are_cut_only_once():
+    model = go_on(a3c(lambda: MakesALock(length=LENGTH)), 1)
+    assert model._last_obs is None
+    with in_turn("from call to call"):
+        assert go_on(model, 1)._last_obs.tolist() == [8, 8]
+
+
+def test_a_log_goes_on_from_call_to_call():
+    model = go_on(a3c(clock), 6, recorder := RecordLog())
+    model.processes = False
+    go_on(model, 1, recorder)
+    log = recorder.log
+    assert len(log) == 112
+    assert (log["observation"] == log.groupby("episode").cumcount()).all()
+    assert set(recorder.finished.groupby("episode").size()) == {LENGTH}
+
+
+def test_a_log_joins_no_episode_across_steps_that_it_has_not_seen():
+    model, recorder = a3c(clock), RecordLog()
+    for stop in (Watcher(stop_at=5), Watcher(), Watcher(stop_at=20), Watcher()):
+        model.learn(160, [recorder, stop], reset_num_timesteps=False)
+    log = recorder.log
+    assert (log["observation"] == log.groupby("episode").cumcount()).all()
