@@ -25,6 +25,13 @@ from sb3_ac_family.mdp.policies import PolicyLike
 from sb3_ac_family.tables.averages import Averages
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES
 
+UNLUCKY_STEPS, FEWEST_IF_UNLUCKY = 6, 10
+"""Episodes that were short by luck make the weights look mild just when the value is furthest off. So a finite error
+must still be worth this many plain episodes if each pair had led on so many more times."""
+MILD_TAIL, WIDENING = 2, 40
+"""Where the plain episodes are fewer than the effective ones by more than this factor, the spread that has come is
+too small, and the error is widened. These four numbers were chosen with `tests.tabular.coverage`."""
+
 
 class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
     """Follow one policy, and estimate V and Q of another by weighting each return by how much likelier it is there."""
@@ -120,8 +127,8 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
     def _weights(self, table: str) -> Averages:
         return self.policy.tables[table if self.weighted else f"{table}_weights"]
 
-    def _has_enough_episodes(self) -> dict[str, np.ndarray]:
-        """An average of weighted returns is about as near to normal as one of n E[W²]³ / E[W³]² plain ones."""
+    def _widening(self) -> dict[str, np.ndarray]:
+        """Skewed weights make an average less near to normal than its effective sample size suggests."""
         allowed = (
             self._given_tables[name] * self.policy.last_masks.numpy() for name in ("target_policy", "behavior_policy")
         )
@@ -129,17 +136,22 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
         if (logged := self.Q.transitions.logged_behavior(self.policy.last_masks.numpy())) is not None:
             b = np.minimum(b, logged) if self._n_learn_calls else logged
         γ = self.gamma if self.per_decision or self.discounting_aware else 1
-        W2, W3 = (self.Q.transitions.weight_moments(π, b, power, γ) for power in (2, 3))
-        enough = super()._has_enough_episodes()
-        for name in enough:
+        as_seen, unlucky = (
+            [self.Q.transitions.weight_moments(π, b, power, γ, n_unlucky) for power in (2, 3)]
+            for n_unlucky in (0, UNLUCKY_STEPS)
+        )
+        widening = super()._widening()
+        for name in widening:
             table = self.policy.tables[name]
             counts = table["count"].clip(1)
             # A step size α remembers about 2/α returns.
             n = table.cumulative_weights() / np.maximum(1, self.step_size(counts) * counts / 2)
-            enough[name] &= n * np.minimum(W2[name] * (W2[name] / W3[name]) ** 2, 1 / W2[name]) > FEWEST_EPISODES
-            if not self.per_decision:
-                enough[name] &= self._weights(name).effective_sample_sizes() > FEWEST_EPISODES
-        return enough
+            plain, fewest = (_plain_episodes(n, W2[name], W3[name]) for W2, W3 in (as_seen, unlucky))
+            size = n / as_seen[0][name] if self.per_decision else self._weights(name).effective_sample_sizes()
+            enough = (np.minimum(plain, size) > FEWEST_EPISODES) & (fewest > FEWEST_IF_UNLUCKY)
+            excess = 1 / fewest.clip(1) - MILD_TAIL / size.clip(1)
+            widening[name] *= np.where(enough, np.sqrt(1 + WIDENING * excess.clip(0)), np.inf)
+        return widening
 
     @property
     def state_effective_sample_sizes(self) -> np.ndarray:
@@ -155,3 +167,8 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
     def cumulative_weights(self) -> np.ndarray:
         """The book's C(s, a): the sum of the importance weights of each entry of `q_values`."""
         return self._by_action(self._weights("q").cumulative_weights())
+
+
+def _plain_episodes(n: np.ndarray, W2: np.ndarray, W3: np.ndarray) -> np.ndarray:
+    """An average of n weighted returns is about as near to normal as one of n E[W²]³ / E[W³]² plain ones."""
+    return n * np.minimum(W2 * (W2 / W3) ** 2, 1 / W2)

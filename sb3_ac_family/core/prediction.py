@@ -139,14 +139,15 @@ class TabularPrediction(LearnsFromLogs):
 
     # Results
 
-    def _has_enough_episodes(self) -> dict[str, np.ndarray]:
-        """For "v" and "q", where there are enough episodes for their spread to say something about the error."""
-        return {name: self.policy.tables[name].effective_sample_sizes() > FEWEST_EPISODES for name in "vq"}
+    def _widening(self) -> dict[str, np.ndarray]:
+        """For "v" and "q", a factor for each error. It is infinite where too few episodes show their spread."""
+        sizes = {name: self.policy.tables[name].effective_sample_sizes() for name in "vq"}
+        return {name: np.where(size > FEWEST_EPISODES, 1, np.inf) for name, size in sizes.items()}
 
     def _estimate(self, table: str) -> Estimate:
         version = (self.V, self.V.n_changes, self.Q.n_changes)
         if self._solved is None or self._solved[0] != version:
-            self._solved = version, estimate(self.V, self.Q, self._has_enough_episodes())
+            self._solved = version, estimate(self.V, self.Q, self._widening())
         return self._solved[1][table]
 
     @property

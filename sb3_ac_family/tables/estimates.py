@@ -23,8 +23,8 @@ class Estimate(NamedTuple):
     standard_errors: np.ndarray
 
 
-def estimate(v: Averages, q: Averages, enough: dict[str, np.ndarray]) -> dict[str, Estimate]:
-    """Solve V = r + PV, and complete Q with that V. `enough` marks the entries with enough episodes to judge by.
+def estimate(v: Averages, q: Averages, widening: dict[str, np.ndarray]) -> dict[str, Estimate]:
+    """Solve V = r + PV, and complete Q with that V. `widening` multiplies each entry's own error, or is infinite.
 
     An entry's error is that of its own episodes, plus P times the errors of the last states. They are added as if they
     all had one sign, because the same episodes are behind them, so with tails a standard error errs on the large side.
@@ -42,7 +42,11 @@ def estimate(v: Averages, q: Averages, enough: dict[str, np.ndarray]) -> dict[st
         V = solve_values(onward, v["value"].copy())
         values = {"v": _read_only(V), "q": _read_only(q["value"] + P["q"] @ V)}
 
-    own = {name: _own_errors(tables[name], tails[name], values[name], values["v"]) for name in tables}
+    enough = {name: np.isfinite(widening[name]) for name in tables}
+    own = {
+        name: _own_errors(table, tails[name], values[name], values["v"]) * np.where(enough[name], widening[name], 1)
+        for name, table in tables.items()
+    }
     n_learned = v.effective_sample_sizes().max()  # At least. Files of the first release do not say.
     sound = {
         name: enough[name]

@@ -62,28 +62,39 @@ class Transitions(th.nn.Module):
             self._keys, places = np.unique(np.append(self._keys, keys), return_inverse=True)
             self._counts, self._pending, self._n_pending = np.bincount(places, np.append(self._counts, counts)), [], 0
 
-    def weight_moments(self, target: np.ndarray, behavior: np.ndarray, power: int, gamma: float) -> dict[str, Any]:
+    def weight_moments(
+        self, target: np.ndarray, behavior: np.ndarray, power: int, gamma: float, n_unlucky: float = 0
+    ) -> dict[str, Any]:
         """E[Wᵖᵒʷᵉʳ] for "v" and for "q", over episodes as long as the longest so far. It is 1 where nothing was seen.
 
-        Each step goes on with the chance γᵖᵒʷᵉʳ, for estimators in which later ratios count for less.
+        Each step goes on with the chance γᵖᵒʷᵉʳ, for estimators in which later ratios count for less. Each pair gets
+        `n_unlucky` more steps, to the state with the largest moment among those that have followed its own.
         """
         self._merge()
         pairs, following = np.divmod(self._keys, self._end + 1)
-        chances = gamma**power * self._counts / np.bincount(pairs, self._counts)[pairs]
-        seen = np.unique(pairs // target.shape[1])
-        onward = sparse.csr_array(
-            (chances, (pairs, np.minimum(following, len(target)))), (target.size, len(target) + 1)
-        )
-        π, b, seen_pairs = target[seen], behavior[seen], np.arange(target.size).reshape(target.shape)[seen].ravel()
+        seen, firsts, state = np.unique(pairs // target.shape[1], return_index=True, return_inverse=True)
+        π, b = target[seen], behavior[seen]
         factors = π * np.divide(π, b, out=np.zeros(π.shape), where=b > 0) ** (power - 1)
-        among_seen, U = onward[seen_pairs][:, seen], np.ones(len(seen))
+        # Only the states that were seen are worked on. One more place, whose moment is 1, stands for all others.
+        places = np.full(len(target) + 1, len(seen))
+        places[seen] = np.arange(len(seen))
+        rows, columns = state * π.shape[1] + pairs % π.shape[1], places[np.minimum(following, len(target))]
+        counts = sparse.csr_array((self._counts, (rows, columns)), (π.size, len(seen) + 1))
+        shares = gamma**power / (np.bincount(rows, self._counts, π.size) + n_unlucky).clip(1).reshape(π.shape)
+
+        def of_pairs(U: np.ndarray) -> np.ndarray:
+            excess = np.append(U - 1, 0)
+            unlucky = n_unlucky and n_unlucky * np.maximum.reduceat(excess[columns], firsts)[:, None]
+            return 1 + shares * ((counts @ excess).reshape(π.shape) + unlucky)
+
+        U = np.ones(len(seen))
         for _ in range(self.longest_episode):
-            before, U = U, (factors * (1 + among_seen @ (U - 1)).reshape(π.shape)).sum(axis=1).clip(1, HUGE)
+            before, U = U, (factors * of_pairs(U)).sum(axis=1).clip(1, HUGE)
             if (before * (1 + 1e-6) >= U).all():
                 break
-        v = np.ones(len(target))
-        v[seen] = U
-        return {"v": v, "q": 1 + onward @ np.append(v - 1, 0)}
+        v, q = np.ones(len(target)), np.ones(target.shape)
+        v[seen], q[seen] = U, of_pairs(U)
+        return {"v": v, "q": q.ravel()}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._merge()

@@ -1,6 +1,6 @@
-"""How often ±1.96 standard errors miss the exact values. `python -m tests.tabular.coverage` prints a table."""
+"""How often ±1.96 standard errors miss the exact values. `python -m tests.tabular.coverage weighted` prints a table."""
 
-import sys
+import argparse
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -40,8 +40,14 @@ def continuing(seed, n_states, time_limit):
     return FiniteMDP.from_arrays(transitions, rewards, initial=np.full(n_states, 1 / n_states), time_limit=time_limit)
 
 
-def far_from_uniform(seed, mdp):
-    return 0.1 + 0.8 * np.eye(2)[np.random.default_rng([seed, 1]).integers(2, size=mdp.n_states)]
+def leaning(chance):
+    """Makes policies that give one action in each state this chance."""
+
+    def policy(seed, mdp):
+        favourites = np.random.default_rng([seed, 1]).integers(2, size=mdp.n_states)
+        return np.where(np.eye(2)[favourites], chance, round(1 - chance, 9))
+
+    return policy
 
 
 @dataclass
@@ -76,8 +82,10 @@ TASKS = {
     "20 states, γ = 0.9, limit of 3": Task(
         lambda seed: continuing(seed, 20, 3), 3000, 500, policy=None, options={"gamma": 0.9}
     ),
-    "far target, 300 steps": Task(random_mdp, 300, n_envs=50, policy=far_from_uniform),
-    "far target, 3,000 steps": Task(random_mdp, 3000, n_envs=300, policy=far_from_uniform),
+    "far target, 300 steps": Task(random_mdp, 300, n_envs=50, policy=leaning(0.9)),
+    "far target, 3,000 steps": Task(random_mdp, 3000, n_envs=300, policy=leaning(0.9)),
+    "leaning target, 300 steps": Task(random_mdp, 300, n_envs=50, policy=leaning(0.75)),
+    "leaning target, 3,000 steps": Task(random_mdp, 3000, n_envs=300, policy=leaning(0.75)),
     "500 envs, 2 steps each": Task(random_mdp, 1000, n_envs=500),
     "8 calls of 2 steps": Task(random_mdp, 32, calls=8),
     "5 stops after 3 steps": Task(random_mdp, 96, n_envs=32, calls=5, stop=True),
@@ -90,10 +98,9 @@ TASKS = {
 class Coverage(NamedTuple):
     finite: float
     """The share of the bars that are finite."""
-    covered: float
-    """The share of those that cover the exact value."""
+    n_finite: int
     missed: float
-    """The share of all bars that do not."""
+    """The share of those that miss the exact value."""
     width: float
     """1 / the root mean square of the finite bars' errors in standard errors: how many times too wide they are."""
 
@@ -117,18 +124,22 @@ def errors_of_a_run(task, estimator, seed):
 
 def measure(task, estimator, seeds):
     errors = np.concatenate([errors_of_a_run(TASKS[task], estimator, seed) for seed in seeds])
-    finite, missed = errors[~np.isnan(errors)], np.abs(errors) > 1.96
+    finite = errors[~np.isnan(errors)]
     if not len(finite):
-        return Coverage(0, np.nan, 0, np.nan)
-    return Coverage(
-        len(finite) / len(errors), 1 - missed.sum() / len(finite), missed.mean(), np.mean(finite**2) ** -0.5
-    )
+        return Coverage(0, 0, 0, np.nan)
+    return Coverage(len(finite) / len(errors), len(finite), np.mean(np.abs(finite) > 1.96), np.mean(finite**2) ** -0.5)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("estimator", choices=ESTIMATORS)
+    parser.add_argument("tasks", nargs="*", help="how their names begin; by default all")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(3000, 3100), metavar=("FIRST", "END"))
+    given = parser.parse_args()
     warnings.filterwarnings("ignore", "No episode finished")
-    seeds = range(*map(int, sys.argv[1:] or (1000, 1040)))
-    print("| Task |", " | ".join(ESTIMATORS), "|")
-    for task in TASKS:
-        results = (measure(task, estimator, seeds) for estimator in TASKS[task].estimators)
-        print("|", task, "|", *(f"{r.missed:.1%}, {r.finite:.0%}, ×{r.width:.1f} |" for r in results), flush=True)
+    print("| Task | Finite | Of those, missed | Width |\n|---|---|---|---|")
+    for name, task in TASKS.items():
+        if name.startswith(tuple(given.tasks) or "") and given.estimator in task.estimators:
+            r = measure(name, given.estimator, range(*given.seeds))
+            n_missed = round(r.missed * r.n_finite)
+            print(f"| {name} | {r.finite:.1%} | {r.missed:.1%} ({n_missed:,} of {r.n_finite:,}) | {r.width:.1f} |")
