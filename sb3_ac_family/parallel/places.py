@@ -29,7 +29,7 @@ class Place(NamedTuple):
         return cls._make(None if parts[0] is None else concatenate(parts) for parts in zip(*places, strict=True))
 
     def row(self, env: int) -> "Place":
-        return Place(*(None if part is None else copied(take(part, slice(env, env + 1))) for part in self))
+        return Place._make(None if part is None else copied(take(part, slice(env, env + 1))) for part in self)
 
     def give_to(self, model: Any) -> None:
         """The model's next step goes on from here."""
