@@ -10,7 +10,6 @@ import logging
 import pickle
 import random
 import re
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -21,9 +20,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from gymnasium import spaces
 from gymnasium.utils import EzPickle
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.monitor import ResultsWriter
 
 VALUES = (
@@ -46,7 +43,6 @@ CONSTANTS = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, Enum, 
 SHARED_MEMORY = ("ctypes", "multiprocessing.sharedctypes", "multiprocessing.synchronize")
 GENERATORS = (np.random.BitGenerator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, deque, set, np.ndarray, types.CellType, *GENERATORS)
-LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 KEEP = ...
 """In place of a value that cannot be sent."""
 
@@ -58,6 +54,8 @@ class Belongings:
         self.objects: dict[int, Any] = {}
         self.opaque: list[str] = []
         """Names the objects whose state Python cannot see, such as locks, files and sockets, with their holders."""
+        self.is_whole = True
+        """False once something is known that cannot come home."""
         self._rebuilt: dict[int, Any] = {}
         """By the id of their attributes, the envs that declare that a reset rebuilds their engine, as MuJoCo's do."""
         self._apart = list(apart)
@@ -109,10 +107,10 @@ class Belongings:
         if key not in self._rebuilt:
             return table
         apart = [*self._apart, self._rebuilt[key]]
-        return {
-            name: KEEP if name.startswith("_ezpickle") or Belongings(value, apart).opaque else value
-            for name, value in table.items()
-        }
+        own = {name: value for name, value in table.items() if not name.startswith("_ezpickle")}
+        kept = {name: value for name, value in own.items() if not Belongings(value, apart).opaque}
+        self.is_whole &= len(kept) == len(own)
+        return dict.fromkeys(table, KEEP) | kept
 
     def pack(self) -> bytes:
         """In the worker: the present contents of the containers."""
@@ -120,6 +118,7 @@ class Belongings:
         try:
             return self._dumps(contents)
         except Exception:  # The env has made something that cannot be pickled, such as a pool of threads.
+            self.is_whole = False
             return self._dumps({key: self._sendable(content) for key, content in contents.items()})
 
     def unpack(self, packed: bytes) -> None:
@@ -146,28 +145,6 @@ class Belongings:
             if look_inside and type(value) is dict
             else KEEP
         )
-
-
-class Reach(Belongings):
-    """What a callback can get at: also the globals that its code names. Reading a space changes no env."""
-
-    def _members(self, item: Any) -> Iterable[Any] | None:
-        if isinstance(item, types.FunctionType):
-            named = [item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__]
-            return [*(item.__closure__ or ()), item.__defaults__, *(named if _is_users(item) else ())]
-        if isinstance(item, types.MethodType):
-            return [item.__self__, item.__func__]
-        if isinstance(item, type) and issubclass(item, BaseCallback):
-            return [*item.__bases__, *vars(item).values()]
-        return () if isinstance(item, spaces.Space) else super()._members(item)
-
-
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
-
-
-def _is_users(function: types.FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith(LIBRARIES)
 
 
 def _can_change(item: Any) -> bool:
