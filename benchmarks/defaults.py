@@ -9,7 +9,7 @@ import argparse
 import json
 import math
 import time
-from itertools import product
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -66,16 +66,32 @@ def greedy_return(model: Any, env: gym.Env, task: str) -> float:
     return float(mean) / (1000 if "InOtherUnits" in task else 1)
 
 
-def score(name: str, task: str, steps: int, seed: int) -> float:
-    run = [name, task, steps, seed]
-    for line in RUNS.read_text().splitlines() if RUNS.exists() else ():
-        if (stored := json.loads(line))[:-1] == run:
-            return stored[-1]
-    result = train_and_score(name, task, steps, seed)
-    RUNS.parent.mkdir(exist_ok=True)
-    with RUNS.open("a") as file:
-        print(json.dumps([*run, result]), file=file)
-    return result
+def stored(measure: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep what `measure` returns in `RUNS`, under its arguments."""
+
+    def recalled(*run: Any) -> Any:
+        for line in RUNS.read_text().splitlines() if RUNS.exists() else ():
+            if (row := json.loads(line))[:-1] == list(run):
+                return row[-1]
+        result = measure(*run)
+        RUNS.parent.mkdir(exist_ok=True)
+        with RUNS.open("a") as file:
+            print(json.dumps([*run, result]), file=file)
+        return result
+
+    return recalled
+
+
+score = stored(train_and_score)
+
+
+@stored
+def timed(name: str, task: str, seconds: float, seed: int) -> tuple[int, float, float]:
+    """The steps, the CPU seconds and the return of a run that ends at 100,000 steps or after `seconds`."""
+    kind = {"SAC": SAC, "TD3": TD3}.get(name) or getattr(family, name)
+    model, start = kind("MlpPolicy", task, seed=seed, device="cpu"), time.process_time()
+    model.learn(100_000, None if math.isinf(seconds) else lambda *_: time.process_time() < start + seconds)
+    return model.num_timesteps, time.process_time() - start, greedy_return(model, gym.make(task), task)
 
 
 def number(value: float) -> str:
@@ -105,17 +121,16 @@ def listing(runs: list[tuple[str, str, int]], seeds: list[int]) -> None:
 
 def replay(seeds: list[int], tasks: tuple[str, ...] = ("HalfCheetah-v5", "Hopper-v5")) -> None:
     """PathwisePG for 100,000 steps, and SB3's SAC and TD3 at their defaults for as many CPU seconds."""
-    for task, seed in product(tasks, seeds):
-        seconds = math.inf
-        for kind in (family.PathwisePG, SAC, TD3):
-            model, start = kind("MlpPolicy", task, seed=seed, device="cpu"), time.process_time()
-            model.learn(100_000, lambda *_, end=start + seconds: time.process_time() < end)
-            seconds = min(seconds, time.process_time() - start)
-            result = number(greedy_return(model, gym.make(task), task))
-            print(
-                f"| `{kind.__name__}` | {task} | {seed} | {model.num_timesteps:,} | {seconds:.0f} | {result} |",
-                flush=True,
-            )
+    print("| Class | Task | Steps | CPU seconds | Mean | Each seed |\n|---|---|--:|--:|--:|---|")
+    for task in tasks:
+        ours = [timed("PathwisePG", task, math.inf, seed) for seed in seeds]
+        peers = {
+            name: [timed(name, task, run[1], seed) for run, seed in zip(ours, seeds, strict=True)]
+            for name in ("SAC", "TD3")
+        }
+        for name, runs in ({"PathwisePG": ours} | peers).items():
+            means, each = " | ".join(map(number, np.mean(runs, axis=0))), ", ".join(number(run[2]) for run in runs)
+            print(f"| `{name}` | {task} | {means} | {each} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -53,9 +53,9 @@ def contenders() -> dict[str, Callable[[int], Any]]:
         runs["SBX DDPG"] = stepper(importlib.import_module("sbx").DDPG, **ddpg)
     return runs | {
         "PathwisePG, DDPG's networks and update": stepper(
-            PathwisePG, {"layer_norm": False, "standardize": False}, **ddpg
+            PathwisePG, {"layer_norm": False, "standardize": False, "n_critics": 1}, **ddpg
         ),
-        "PathwisePG, with LayerNorm and standard units": stepper(PathwisePG),
+        "PathwisePG, with two critics, LayerNorm and standard units": stepper(PathwisePG),
         "The bare VecEnv": bare_env(),
     }
 

@@ -4,6 +4,7 @@ import math
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
@@ -26,6 +27,8 @@ JUDGED_ROWS = 4096
 """In a rollout of twice as many states or more, about so many measure a step's KL divergence."""
 BRAKED_STD = 0.4
 """Below this σ, `std_damping` slows its fall."""
+FEW_ACTIONS = 3
+"""With more Box actions, the first σ and `BRAKED_STD` shrink, so that the noise is as long as that of so many."""
 
 
 class NPG(PolicyGradientAlgorithm):
@@ -38,7 +41,7 @@ class NPG(PolicyGradientAlgorithm):
     target_kl: PositiveRate | None = setting(default=FALLING_KL, doc="α is set so that a step's predicted KL is this.")
     step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
     cg_damping: NonNegative = setting(default=0.1, doc="Added to the diagonal of F.")
-    std_damping: NonNegative = setting(default=100.0, doc="Brakes the fall of a Gaussian's σ once it is below 0.4.")
+    std_damping: NonNegative = setting(default=100.0, doc="Brakes the fall of a Gaussian's σ once it is small.")
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
     kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
     sub_sampling_factor: Count = setting(
@@ -117,9 +120,19 @@ class NPG(PolicyGradientAlgorithm):
         damping, log_std = 0 * g + self.cg_damping, None if self.use_sde else getattr(self.policy, "log_std", None)
         for parameter, own, slope in zip(actor.parameters, actor.split(damping), actor.split(g), strict=True):
             if parameter is log_std:
-                shortfall = (BRAKED_STD / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
+                shortfall = (BRAKED_STD * self._noise_scale() / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
                 own += self.std_damping * shortfall**2 * (slope < 0)
         return damping
+
+    def _noise_scale(self) -> float:
+        """Noise in many actions adds up, and a body that shakes learns a gait that suits the shaking."""
+        space = getattr(self, "action_space", None)
+        is_real = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+        return min(math.sqrt(FEW_ACTIONS / spaces.flatdim(space)), 1.0) if is_real and not self.use_sde else 1.0
+
+    def _choose_defaults(self) -> None:
+        super()._choose_defaults()
+        self.policy_defaults["log_std_init"] += math.log(self._noise_scale())
 
     def _can_keep_tensors(self) -> bool:
         return super()._can_keep_tensors() and not self.kfac

@@ -135,7 +135,7 @@ class PathwisePG(ReplayAlgorithm):
         return super()._get_policy_from_name(policy_name)
 
     def _choose_defaults(self) -> None:
-        self.policy_defaults = {"net_arch": [64, 64], "n_critics": 1, "layer_norm": True, "standardize": True}
+        self.policy_defaults = {"net_arch": [64, 64], "n_critics": 2, "layer_norm": True, "standardize": True}
         if "optimizer_class" not in (self.policy_kwargs or {}):
             self.policy_defaults["optimizer_kwargs"] = {"fused": True}
 

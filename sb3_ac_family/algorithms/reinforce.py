@@ -7,7 +7,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
-from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes
@@ -38,12 +38,12 @@ class REINFORCE(PolicyGradientAlgorithm):
     )
     normalize_advantage: Flag = setting(default=False, doc="Standardise the weights of each update.")
     n_steps: Count = setting(
-        default=shared_among_envs(512, least=64),
+        default=shared_among_envs(128, least=64),
         doc="Steps from each env between updates, which use the episodes that ended.",
     )
     max_sequence_length: Count | None = None
     n_critic_updates: Count = setting(default=2, doc="Passes of the learned baseline over each update's episodes.")
-    learning_rate: Rate = 2e-3
+    learning_rate: Rate = FALLING_RATE
     actor_rate_factor: NonNegative = 0.5
     gae_lambda: Fraction = unused(1.0)
     rollout_buffer_class: Any = unused(None)

@@ -22,7 +22,7 @@ from sb3_ac_family.experience.locals import Locals
 from sb3_ac_family.experience.masks import attached_masks, evaluations_masked
 
 FALLING_RATE = utils.LinearSchedule(2e-3, 2e-4, 1.0)
-"""For a policy that climbs a learned Q. At a constant rate it dips now and then, and training may end in a dip."""
+"""At a constant rate a policy dips now and then, and training may end in a dip."""
 Stats = dict[str, float]
 """What an update has to report, by its name under `train/`."""
 
