@@ -22,7 +22,7 @@ class PlainData:
 
 @dataclass(frozen=True)
 class Auto:
-    """A default that follows the model's number of envs."""
+    """A default that follows the model's envs."""
 
     text: str
     choose: Callable[[Any], Any]
@@ -32,7 +32,7 @@ class Auto:
 
 
 def auto(text: str, choose: Callable[[Any], Any]) -> Any:
-    """A default that `choose(model)` computes, and that `text` describes. It may read `n_envs` and `n_steps`."""
+    """A default that `choose(model)` computes and `text` describes. It may read the spaces, `n_envs` and `n_steps`."""
     return Auto(text, choose)
 
 

@@ -37,6 +37,11 @@ def _gradient_steps(model: Any) -> int:
     return -1 if model.n_envs <= MANY_ENVS else MANY_ENVS * checks.frequency("train_freq", model.train_freq).frequency
 
 
+def _learning_starts(model: Any) -> int:
+    """A critic that is fitted to too few steps leads the actor into a poor habit, whose data then fill the buffer."""
+    return 1000 * min(spaces.flatdim(model.action_space), 10)
+
+
 class ReplayAlgorithm(KeepsReplay):
     """The buffer holds raw observations and rewards, and actions in [−1, 1], as in SB3."""
 
@@ -49,7 +54,8 @@ class ReplayAlgorithm(KeepsReplay):
         doc="Transitions in one gradient step.",
     )
     learning_starts: CountOrZero = setting(
-        default=1000, doc="Transitions before training starts. A new model draws their actions uniformly."
+        default=auto("1,000 for each action, up to 10,000", _learning_starts),
+        doc="Transitions before training starts. A new model draws their actions uniformly.",
     )
     gradient_steps: CountOrAll = setting(
         default=auto("-1, or 16 a step for more than 16 envs", _gradient_steps),

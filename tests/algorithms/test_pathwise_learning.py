@@ -128,9 +128,15 @@ def test_changing_the_unit_leaves_q_as_it_is():
     np.testing.assert_allclose(critic(*inputs)[0].detach(), before, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize(("n_actions", "expected"), [(1, 1000), (6, 6000), (17, 10_000)])
+def test_the_warm_up_grows_with_the_actions(n_actions, expected):
+    model = PathwisePG("MlpPolicy", Probe(action_space=spaces.Box(-1, 1, (n_actions,))), buffer_size=10)
+    assert model.learning_starts == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"tau": 0.01}, {"n_steps": 3}, {"stochastic_actor": True}, {"policy_kwargs": {"n_critics": 2}}]
+    "options", [{}, {"tau": 0.01}, {"n_steps": 3}, {"stochastic_actor": True}, {"policy_kwargs": {"n_critics": 1}}]
 )
 def test_pendulum(options):
     model = PathwisePG("MlpPolicy", "Pendulum-v1", seed=0, **options).learn(10_000)
