@@ -30,13 +30,3 @@ LunarLanderContinuous-v3:
   target_update_interval: 50
   train_freq: 8
   gradient_steps: 3
-
-HalfCheetah-v5:
-  policy: MlpPolicy
-  n_timesteps: 100000
-  learning_rate: 0.001
-  gamma: 0.98
-  learning_starts: 5000
-  target_update_interval: 200
-  train_freq: 10
-  policy_kwargs: {net_arch: [128, 128]}

@@ -35,9 +35,8 @@ def _play_round(model: PolicyPredictor, env: VecEnv, task: Task, first: int, by_
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     dones = np.ones(env.num_envs, dtype=bool)
     playing = first + np.arange(env.num_envs) < task.eval_episodes
-    is_masked = takes_masks(model) and not isinstance(
-        model, FamilyAlgorithm
-    )  # Ours read the attached masks themselves.
+    # Ours read the attached masks themselves.
+    is_masked = takes_masks(model) and not isinstance(model, FamilyAlgorithm)
     while playing.any():
         masks = {"action_masks": attached_masks(observations)} if is_masked else {}
         actions, state = model.predict(observations, state, dones, task.deterministic, **masks)  # type: ignore[arg-type]

@@ -134,6 +134,8 @@ def _notes(finished: list[Record]) -> Iterator[str]:
     algos_by_note = defaultdict(list)
     for algo, runs in by_algo.items():
         notes = list(dict.fromkeys(note for run in runs for note in run["notes"]))
+        if any(run.get("ignores_masks") for run in runs):
+            notes.append("The env has action masks, which were ignored. ppo_mask is a baseline that keeps to them.")
         task = runs[0]["settings"]["task"]
         if cut := sum(run["evaluations"]["cut_episodes"][-1] for run in runs):
             notes.append(

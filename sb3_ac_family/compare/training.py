@@ -26,8 +26,9 @@ from sb3_ac_family.compare.evaluation import play_episodes
 from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run, zoo_program
 from sb3_ac_family.compare.snapshots import Snapshots
 from sb3_ac_family.compare.sources import refuse_other_sources, versions_here
-from sb3_ac_family.experience.masks import attach_masks
+from sb3_ac_family.experience.masks import attach_masks, attached_masks
 from sb3_ac_family.mdp import NoExactModelError, exact_return
+from sb3_ac_family.mdp.policies import takes_masks
 
 MAX_EVALUATION_ENVS = 25
 
@@ -131,6 +132,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
         scores = []
         with closing(manager.evaluation_envs()) as env:
             attach_masks(env)
+            ignores_masks = not takes_masks(model) and attached_masks(env.reset()) is not None
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)
                 set_random_seed(FIRST_EVALUATION_SEED)
@@ -148,6 +150,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
     return {
         "versions": {"python": platform.python_version()} | versions,
         "policy_changed": snapshots.policy_changed,
+        "ignores_masks": ignores_masks,
         "exact_return": manager.exact_score(model),
         "evaluations": {
             "timesteps": task.grid,

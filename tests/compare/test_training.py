@@ -182,6 +182,13 @@ def test_maskable_ppo_trains_and_is_scored_within_masks_of_either_kind(run, env)
         run("ppo", TINY_PPO, env=env)
 
 
+@pytest.mark.parametrize(
+    ("algo", "env", "ignores"), [("ppo", "Taxi-v4", True), ("ppo_mask", "Taxi-v4", False), ("ppo", "Acrobot-v1", False)]
+)
+def test_a_run_knows_that_it_ignored_masks(run, algo, env, ignores):
+    assert run(algo, TINY_PPO, env=env, evaluations=1, eval_max_steps=4)["ignores_masks"] is ignores
+
+
 def test_maskable_ppo_learns_exactly_as_sb3_contribs_own_class_which_gets_its_masks_too(run, monkeypatch):
     monkeypatch.setattr(registration, "_files", dict(registration._files))
     monkeypatch.setitem(ALGOS, "plain", MaskablePPO)
