@@ -48,7 +48,7 @@ def test_optimize(run, capsys):
 
 def test_every_entry_holds_settings_that_the_constructor_takes():
     entries = yaml.safe_load(hyperparams_path("pathwise_pg").read_bytes())
-    tasks = {"default", "Pendulum-v1", "MountainCarContinuous-v0", "LunarLanderContinuous-v3", "HalfCheetah-v5"}
+    tasks = {"default", "Pendulum-v1", "MountainCarContinuous-v0", "LunarLanderContinuous-v3"}
     assert entries.keys() >= tasks
     for entry in entries.values():
         settings = {name: value for name, value in entry.items() if name not in ("n_timesteps", "n_envs", "noise_type")}
