@@ -130,8 +130,9 @@ class NPG(PolicyGradientAlgorithm):
     def _noise_scale(self) -> float:
         """Noise in many actions adds up, and a body that shakes learns a gait that suits the shaking."""
         space = getattr(self, "action_space", None)
-        is_real = isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
-        return min(math.sqrt(FEW_ACTIONS / spaces.flatdim(space)), 1.0) if is_real and not self.use_sde else 1.0
+        if self.use_sde or not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
+            return 1.0
+        return min(math.sqrt(FEW_ACTIONS / spaces.flatdim(space)), 1.0)
 
     def _choose_defaults(self) -> None:
         super()._choose_defaults()

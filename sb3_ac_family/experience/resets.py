@@ -14,7 +14,8 @@ def reset_marks(env: VecEnv) -> tuple:
 
 def contents(env: VecEnv | None) -> list[Any]:
     """What the first env and its wrappers hold. A step replaces some of it, through whichever `VecEnv` it is taken."""
-    simulator, held = env and env.unwrapped, []
+    simulator = env and env.unwrapped
+    held: list[Any] = []
     layer = simulator.envs[0] if isinstance(simulator, DummyVecEnv) else None
     while layer is not None:
         held += vars(layer).values()
