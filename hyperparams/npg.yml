@@ -43,6 +43,11 @@ LunarLanderContinuous-v3:
   cg_max_steps: 2
   cg_damping: 0.02
 
+# Its falls make long returns noisy. The same λ makes Walker2d unreliable, so it is not the default.
+Ant-v5:
+  <<: *default
+  gae_lambda: 0.9
+
 # The zoo's preprocessing for Atari games. The rest is not tuned.
 atari:
   policy: CnnPolicy

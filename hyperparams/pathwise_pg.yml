@@ -19,6 +19,7 @@ MountainCarContinuous-v0:
   learning_starts: 10000
   train_freq: 10
   gradient_steps: 3
+  policy_kwargs: {n_critics: 1}
 
 LunarLanderContinuous-v3:
   policy: MlpPolicy
@@ -30,3 +31,4 @@ LunarLanderContinuous-v3:
   target_update_interval: 50
   train_freq: 8
   gradient_steps: 3
+  policy_kwargs: {n_critics: 1}

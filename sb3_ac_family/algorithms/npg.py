@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ac_family.checks import Count, CountOrZero, Flag, Fraction, Integer, Limit, NonNegative, PositiveRate, Rate
+from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
@@ -49,9 +49,6 @@ class NPG(PolicyGradientAlgorithm):
         doc="Solve with the F of one state in so many.",
     )
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
-    gae_lambda: Fraction = auto(
-        "0.95, or 0.9 for more than 3 Box actions", lambda model: 0.95 if model._noise_scale() == 1 else 0.9
-    )
     n_steps: Count = shared_among_envs(2048, least=32)
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(

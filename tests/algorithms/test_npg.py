@@ -240,14 +240,12 @@ def test_a_schedule_of_target_kl_is_read_at_the_start_of_the_rollout():
 
 
 @pytest.mark.parametrize(
-    ("actions", "σ", "λ"),
-    [(spaces.Box(-1, 1, (3,)), 1, 0.95), (spaces.Box(0, 9, (12,)), 0.5, 0.9), (spaces.Box(0, 9, (12,), int), 1, 0.95)],
+    ("actions", "σ"), [(spaces.Box(-1, 1, (3,)), 1), (spaces.Box(0, 9, (12,)), 0.5), (spaces.Box(0, 9, (12,), int), 1)]
 )
-def test_many_real_actions_get_less_noise_and_a_shorter_look_ahead(actions, σ, λ, tmp_path):
+def test_many_real_actions_get_less_noise(actions, σ, tmp_path):
     NPG("MlpPolicy", Probe(VECTOR, actions)).save(tmp_path / "model")
     model = NPG.load(tmp_path / "model")
     np.testing.assert_allclose(model.policy.log_std.detach().exp(), σ * np.exp(-0.5), rtol=1e-6)
-    assert model.gae_lambda == λ
 
 
 def test_squashed_gsde_stays_inside_the_bounds_and_learns():
