@@ -132,6 +132,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
         scores = []
         with closing(manager.evaluation_envs()) as env:
             attach_masks(env)
+            env.seed(FIRST_EVALUATION_SEED)
             ignores_masks = not takes_masks(model) and attached_masks(env.reset()) is not None
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)

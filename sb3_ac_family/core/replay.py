@@ -31,6 +31,7 @@ BATCHES_IN_A_DRAW = 10
 LONGEST_TRAJECTORY = 1024
 EVERY_STEP = checks.frequency("train_freq", 1)
 MANY_ENVS = 16
+WARM_UP_STEPS = 1000
 
 
 def _gradient_steps(model: Any) -> int:
@@ -39,7 +40,7 @@ def _gradient_steps(model: Any) -> int:
 
 def _learning_starts(model: Any) -> int:
     """A critic that is fitted to too few steps leads the actor into a poor habit, whose data then fill the buffer."""
-    return 1000 * min(spaces.flatdim(model.action_space), 10)
+    return WARM_UP_STEPS * min(spaces.flatdim(model.action_space), 10)
 
 
 class ReplayAlgorithm(KeepsReplay):
@@ -157,11 +158,16 @@ class ReplayAlgorithm(KeepsReplay):
         wanted = ("terminal_observation", "TimeLimit.truncated")
         return [{key: info[key] for key in info if whole or key in wanted} for info in step.transition_infos(whole)]
 
+    def _warm_up(self) -> float:
+        """`learning_starts`, but its default must not swallow a small budget."""
+        is_default = "learning_starts" in self._automatic
+        return min(self.learning_starts, max(self._total_timesteps / 10, WARM_UP_STEPS) if is_default else np.inf)
+
     def _train_on_rollout(self) -> None:
-        buffer = self.replay_buffer
+        buffer, warm_up = self.replay_buffer, self._warm_up()
         # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
-        has_enough = buffer.size() * buffer.n_envs > self.learning_starts or (
-            buffer.full and (self._n_updates > 0 or self.num_timesteps > self.learning_starts)
+        has_enough = buffer.size() * buffer.n_envs > warm_up or (
+            buffer.full and (self._n_updates > 0 or self.num_timesteps > warm_up)
         )
         n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
         if n_updates and has_enough and replay.can_sample(buffer):
@@ -174,12 +180,12 @@ class ReplayAlgorithm(KeepsReplay):
     def _actor(self) -> Actor:
         # Training has just checked the networks, and does so again after a round of one step.
         self.policy.networks(checked=not (self._n_updates and self.gradient_steps and self.train_freq == EVERY_STEP))
-        self._normalization = self._normalizer()
+        self._normalization, warm_up = self._normalizer(), int(self._warm_up())
 
         def act(observations: Observations, masks: None) -> tuple[np.ndarray, np.ndarray]:
             if self._normalization and self._last_original_obs is None:
                 self._last_original_obs = self._normalization.latest_raw(self._last_obs)
-            return self._sample_action(self.learning_starts, self.action_noise, self.n_envs)[::-1]
+            return self._sample_action(warm_up, self.action_noise, self.n_envs)[::-1]
 
         return act
 

@@ -16,7 +16,8 @@ def contents(env: VecEnv | None) -> list[Any]:
     """What the first env and its wrappers hold. A step replaces some of it, through whichever `VecEnv` it is taken."""
     simulator = env and env.unwrapped
     held: list[Any] = []
-    layer = simulator.envs[0] if isinstance(simulator, DummyVecEnv) else None
+    # While A3C's workers have the envs, a stand-in takes the place of the list.
+    layer = simulator.envs[0] if isinstance(simulator, DummyVecEnv) and type(simulator.envs) is list else None
     while layer is not None:
         held += vars(layer).values()
         layer = layer.env if isinstance(layer, gym.Wrapper) else None

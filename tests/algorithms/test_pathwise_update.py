@@ -108,7 +108,8 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(ending, last_target,
     model = small(Counter(length=2, ending=ending), gamma=0.9, gradient_steps=0).learn(20)
     if through_sb3:
         model.replay_buffer.sample = model.replay_buffer.sample
-    model.critic_target.qf0[-1].bias.detach().fill_(10)
+    for network in model.critic_target.q_networks:
+        network[-1].bias.detach().fill_(10)
     batch = model.sample(100)
     np.testing.assert_array_equal(batch.next_observations, batch.observations + np.array([0, 0, 1]))
     expected = np.where(batch.observations[:, 2] == 1, last_target, 10)
@@ -213,7 +214,8 @@ def test_at_ddpgs_settings_an_update_equals_sb3s(path, n_steps):
     ddpg = DDPG("MlpPolicy", probe(), **shared, policy_kwargs=dict(networks), seed=0, device="cpu").learn(60)
     ddpg.set_logger(Logger(None, []))
     randomize(ddpg.policy)
-    model = small(**shared, saturation_penalty=0, policy_kwargs=networks | {"layer_norm": False, "standardize": False})
+    plain = {"layer_norm": False, "standardize": False, "n_critics": 1}
+    model = small(**shared, saturation_penalty=0, policy_kwargs=networks | plain)
     assert not model.policy.load_state_dict(ddpg.policy.state_dict(), strict=False).unexpected_keys
     on_path(path, model).learn(1)  # It refuses to train on an empty buffer.
 

@@ -161,7 +161,7 @@ def test_results_that_cannot_be_aggregated_are_refused(folder):
 
 def test_two_settings_under_one_label_are_each_one_algorithm_across_tasks(tmp_path):
     for env in ("A-v0", "B-v0"):
-        store_scores(tmp_path, "x", [1, 2], env=env, hyperparams={"gamma": 0.9})
-        store_scores(tmp_path, "x", [3, 4], env=env, hyperparams={"gamma": 0.8})
+        store_scores(tmp_path, "x", [1, 2, 3], env=env, hyperparams={"gamma": 0.9})
+        store_scores(tmp_path, "x", [3, 4, 5], env=env, hyperparams={"gamma": 0.8})
     found = aggregate(tmp_path)
     assert (found.scores["algo"].str.fullmatch(r"x #\w{6}").tolist(), found.notes) == ([True, True], [])

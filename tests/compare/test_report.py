@@ -85,14 +85,17 @@ def test_lucky_episodes_make_no_winner_against_the_exact_returns(tmp_path):
     assert "standard error of up to 10," in section(tmp_path).notes[0]
 
 
+def test_the_report_says_that_masks_were_ignored(tmp_path):
+    store_scores(tmp_path, "a", HIGH, ignores_masks=True)
+    assert "masks, which were ignored" in " ".join(section(tmp_path).notes)
+
+
 def test_runs_with_different_settings_are_shown_apart(tmp_path):
     store_scores(tmp_path, "a", LOW, hyperparams={"gamma": 0.5})
     store_scores(tmp_path, "a", HIGH, hyperparams={"gamma": 0.9}, versions={"torch": "3"}, policy_changed=False)
     notes = " ".join(section(tmp_path).notes)
     assert all(text in notes for text in ("gamma is 0.5", "gamma is 0.9", "torch 2 and 3", "never changed"))
     assert "masks" not in notes
-    store_scores(tmp_path, "a", HIGH, hyperparams={"gamma": 0.9}, versions={"torch": "3"}, ignores_masks=True)
-    assert "masks, which were ignored" in " ".join(section(tmp_path).notes)
     store_scores(tmp_path, "a", LOW, budget=200)
     store_scores(tmp_path, "a", LOW, budget=200, episodes=9)
     summary = summarize(read_results(tmp_path))
