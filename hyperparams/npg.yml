@@ -43,7 +43,7 @@ LunarLanderContinuous-v3:
   cg_max_steps: 2
   cg_damping: 0.02
 
-# Its falls make long returns noisy. The same λ makes Walker2d unreliable, so it is not the default.
+# Its falls make long returns noisy.
 Ant-v5:
   <<: *default
   gae_lambda: 0.9
