@@ -4,7 +4,7 @@ default: &default
   policy: TabularPolicy
   n_timesteps: 1000000
   n_envs: 16
-  # Evaluating a greedy policy that loops would never end on an env without a time limit. Other envs keep their own.
+  # Training episodes end on an env without a time limit too. Other envs keep their own.
   env_wrapper: sb3_ac_family.envs.ensure_time_limit
 
 FrozenLake-v1:
