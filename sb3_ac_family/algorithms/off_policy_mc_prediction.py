@@ -30,7 +30,10 @@ UNLUCKY_STEPS, FEWEST_IF_UNLUCKY = 6, 10
 must still be worth this many plain episodes if each pair had led on so many more times."""
 MILD_TAIL, WIDENING = 2, 40
 """Where the plain episodes are fewer than the effective ones by more than this factor, the spread that has come is
-too small, and the error is widened. These four numbers were chosen with `tests.tabular.coverage`."""
+too small, and the error is widened."""
+UNWEIGHTED_DOUBT = 8
+"""Long episodes have both the largest weights and the largest returns, so WG is more skewed than either. An average of
+it over n episodes has its variance raised by this many parts in n. All five were chosen with `tests.tabular.coverage`."""
 
 
 class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
@@ -150,7 +153,8 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
             size = n / as_seen[0][name] if self.per_decision else self._weights(name).effective_sample_sizes()
             enough = (np.minimum(plain, size) > FEWEST_EPISODES) & (fewest > FEWEST_IF_UNLUCKY)
             excess = 1 / fewest.clip(1) - MILD_TAIL / size.clip(1)
-            widening[name] *= np.where(enough, np.sqrt(1 + WIDENING * excess.clip(0)), np.inf)
+            doubt = 0 if self.weighted else UNWEIGHTED_DOUBT / size.clip(1)
+            widening[name] *= np.where(enough, np.sqrt(1 + WIDENING * excess.clip(0) + doubt), np.inf)
         return widening
 
     @property
