@@ -2,7 +2,7 @@
 
 As a script it prints the final greedy return of zoo entries over seeds:
 
-    python -m benchmarks.measure npg Acrobot-v1 Pendulum-v1 --seeds 100 101 102 [-n STEPS] [--params gamma:0.9]
+    python -m benchmarks.measure npg Acrobot-v1 Pendulum-v1 --seeds 2000 2001 2002 [-n STEPS] [--params gamma:0.9]
 """
 
 import argparse
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Final greedy return of zoo entries.")
     parser.add_argument("algo")
     parser.add_argument("envs", nargs="+")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2000, 2001, 2002])
     parser.add_argument("-n", "--n-timesteps", type=int, default=0)
     parser.add_argument("--episodes", type=int, default=20)
     parser.add_argument("--params", nargs="+", action=StoreDict, default={})

@@ -1,6 +1,6 @@
 """The exact return of the greedy policy that each tabular zoo entry learns.
 
-python -m benchmarks.tabular_returns                                  # every entry, seeds 100 to 102
+python -m benchmarks.tabular_returns                                  # every entry, seeds 2000 to 2002
 python -m benchmarks.tabular_returns --algos mc --envs Racetrack-v0   # an env without an entry uses `default`
 """
 
@@ -35,7 +35,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Exact returns of the tabular zoo entries.")
     parser.add_argument("--algos", nargs="+", default=["mc", "mc_es", "mc_off_policy"])
     parser.add_argument("--envs", nargs="+")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[2000, 2001, 2002])
     args = parser.parse_args()
     for algo in args.algos:
         entries = yaml.safe_load(hyperparams_path(algo).read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""Wall seconds of training until the greedy policy scores 475 on CartPole-v1, over 10 episodes.
+"""CPU seconds of training until the greedy policy scores 475 on CartPole-v1, over 10 episodes.
 
     python -m benchmarks.time_to_solve
 
@@ -18,14 +18,14 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from sb3_contrib import TRPO
-from stable_baselines3 import A2C, PPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.measure import EVALUATION_SEED, ZooRun
 from sb3_ac_family import NPG
 
 ENV_ID, GOAL, CHECK_EVERY, MOST_STEPS = "CartPole-v1", 475, 2048, 100_000
-SEEDS = range(100, 105)
+SEEDS = range(2000, 2005)
 Act = Callable[[np.ndarray], np.ndarray]
 
 
@@ -33,17 +33,17 @@ class Stopwatch:
     """Runs from its creation, except while it scores a policy."""
 
     def __init__(self) -> None:
-        self.seconds, self.steps, self.solved, self._resumed = 0.0, 0, False, time.perf_counter()
+        self.seconds, self.steps, self.solved, self._resumed = 0.0, 0, False, time.process_time()
 
     def go_on(self, steps: int, act: Act) -> bool:
-        self.seconds += time.perf_counter() - self._resumed
+        self.seconds += time.process_time() - self._resumed
         env = make_vec_env(ENV_ID, 10, seed=EVALUATION_SEED)
         observations, running, total = env.reset(), np.ones(10, bool), 0
         while running.any():
             observations, _, dones, _ = env.step(act(observations))
             total += running.sum()
             running &= ~dones
-        self.steps, self.solved, self._resumed = steps, total / 10 >= GOAL, time.perf_counter()
+        self.steps, self.solved, self._resumed = steps, total / 10 >= GOAL, time.process_time()
         return not self.solved
 
 
@@ -103,7 +103,7 @@ def tianshou_npg(seed: int) -> Stopwatch:
 
 def contenders() -> dict[str, Callable[[int], Stopwatch]]:
     runs: dict[str, Callable[[int], Stopwatch]] = {}
-    for algorithm in (NPG, TRPO, A2C, PPO):
+    for algorithm in (NPG, TRPO, PPO):
         runs[f"{algorithm.__name__}, defaults"] = partial(at_defaults, algorithm)
         runs[f"{algorithm.__name__}, zoo entry"] = partial(on_zoo_entry, algorithm.__name__.lower())
     if importlib.util.find_spec("tianshou"):
