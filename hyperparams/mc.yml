@@ -7,10 +7,23 @@ default: &default
   # Training episodes end on an env without a time limit too. Other envs keep their own.
   env_wrapper: sb3_ac_family.envs.ensure_time_limit
 
-FrozenLake-v1:
+# The best policy takes about 100 steps. Returns that are cut at 60, and completed from the table, have less noise.
+FrozenLake8x8-v1:
   <<: *default
-  n_timesteps: 1500000
+  n_timesteps: 3000000
+  n_envs: 32
+  gamma: 0.995
+  max_episode_steps: 60
   step_exponent: 0.7
+  exploration_final_eps: 0.1
+
+# With whole returns, the greedy policy often never reaches the goal.
+CliffWalking-v1:
+  <<: *default
+  n_timesteps: 500000
+  max_episode_steps: 30
+  exploration_final_eps: 0.02
+  exploration_fraction: 0.5
 
 Taxi-v4:
   <<: *default

@@ -7,11 +7,6 @@ default: &default
   # Training episodes end on an env without a time limit too. Other envs keep their own.
   env_wrapper: sb3_ac_family.envs.ensure_time_limit
 
-FrozenLake-v1:
-  <<: *default
-  n_timesteps: 500000
-  step_exponent: 0.7
-
 # The best policy takes about 100 steps. Cutting returns at 60 gives more starts and less noise for the same budget.
 FrozenLake8x8-v1:
   <<: *default
@@ -19,19 +14,6 @@ FrozenLake8x8-v1:
   n_envs: 32
   gamma: 0.995
   max_episode_steps: 60
-  step_exponent: 0.7
-
-CliffWalking-v1:
-  <<: *default
-  n_timesteps: 300000
-  gamma: 0.9
-  skip_untried: true
-  step_exponent: 0.7
-
-Taxi-v4:
-  <<: *default
-  n_timesteps: 600000
-  gamma: 0.9
   step_exponent: 0.7
 
 Blackjack-v1:
