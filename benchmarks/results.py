@@ -21,8 +21,10 @@ GROUPS = (
         "--envs HalfCheetah-v5 Hopper-v5 Walker2d-v5 -n 1000000 --seeds 3 --evaluations 5 --eval-episodes 10",
         peers="--algos trpo ppo --conf ppo benchmarks/ppo_mujoco.yml",
         ours="--algos npg",
-        remark="TRPO runs on the zoo's entries for v4. PPO has the settings of its paper, with `normalize`. The zoo's "
-        "tuned entries for PPO take two to three times as long, and were not run; they may score higher.",
+        remark="`npg` is at its defaults, and TRPO on the zoo's entries for v4. PPO has SB3's defaults, with "
+        "`normalize`, eight envs and batches of 256. The zoo's entries for PPO, tuned for each task, take several "
+        "times as long and were not run. For one run of them on v3, the zoo reports 5,819 on HalfCheetah, 2,410 on "
+        "Hopper and 3,479 on Walker2d.",
     ),
     Group(
         "classic",
@@ -30,8 +32,8 @@ GROUPS = (
         "--envs CartPole-v1 Acrobot-v1 Pendulum-v1 -n 100000 --seeds 3 --evaluations 5 --eval-episodes 10",
         peers="--algos a2c trpo ppo",
         ours="--algos npg reinforce qac ac_lambda a3c",
-        remark="The peers have an entry tuned for each task, and this package's algorithms have their defaults. A2C's "
-        "entries are meant for 500,000 steps or more.",
+        remark="The peers run on the zoo's entries, and this package's algorithms at their defaults. A2C's entries, "
+        "and PPO's for Acrobot, are meant for 500,000 steps or more.",
     ),
     Group(
         "replay",

@@ -14,19 +14,19 @@ RUNS, DOCS, SCORES = "out/results", ROOT / "docs", "benchmarks/reference_scores.
 FIRST_SEED = 2000
 INTRODUCTION = f"""# Results
 
-`make results` trains these runs with [`sb3-ac compare`](comparing.md) and writes this page, in about {{hours:.0f}} CPU hours.
-[results.csv](results.csv) holds every evaluation. The machine is a two-core AMD EPYC virtual machine, with one
+`make results` trains these runs with [`sb3-ac compare`](comparing.md) and writes this page, in about {{hours:.0f}} CPU
+hours. [results.csv](results.csv) holds every evaluation. The machine is a two-core AMD EPYC virtual machine, with one
 thread a run and other work beside it, so times are CPU seconds and vary by about a quarter.
 
-Each algorithm runs on its zoo entry for the task, or else on its `default` entry. Seeds start at {FIRST_SEED:,}, and nothing was
-tuned on them. A score is the mean greedy return at the end of the budget, never the best checkpoint. CPU seconds differ
-by both code and settings; [Speed](speed.md) tells the two apart.
+Each algorithm runs on its zoo entry for the task, or else on its `default` entry. Seeds start at {FIRST_SEED:,}, and
+nothing was tuned on them. A score is the mean greedy return at the end of the budget, never the best checkpoint. CPU
+seconds differ by both code and settings; [Speed](speed.md) tells the two apart.
 
 ## Across tasks
 
-The interquartile mean (IQM) of [normalised scores](comparing.md#across-tasks), with its 95% interval. On MuJoCo, 0 and 1 are
-the random and the expert scores of D4RL (Fu et al., 2020). On the others they are about a random policy's return, and a
-good one's. `{SCORES}` lists them.
+The interquartile mean (IQM) of [normalised scores](comparing.md#across-tasks), with its 95% interval. On MuJoCo, 0 and
+1 are the random and the expert scores of D4RL (Fu et al., 2020). On the others they are about a random policy's return,
+and a good one's. `{SCORES}` lists them.
 """
 
 
@@ -93,7 +93,12 @@ def overview(group: Group, results: pd.DataFrame) -> list[str]:
     for axis, words in (("steps", "steps"), ("time", "CPU seconds")):
         figures[axis].savefig(DOCS / (picture := f"img/results-{group.name}-{axis}.png"), dpi=110)
         pictures.append(f"![The IQM against {words}]({picture})")
-    return [f"### {group.title}: {', '.join(results['env'].unique())}", table(rows), "\n".join(pictures), *overall.notes]
+    return [
+        f"### {group.title}: {', '.join(results['env'].unique())}",
+        table(rows),
+        "\n".join(pictures),
+        *overall.notes,
+    ]
 
 
 def section(group: Group, results: pd.DataFrame) -> list[str]:

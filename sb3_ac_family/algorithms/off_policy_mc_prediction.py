@@ -32,8 +32,9 @@ MILD_TAIL, WIDENING = 2, 40
 """Where the plain episodes are fewer than the effective ones by more than this factor, the spread that has come is
 too small, and the error is widened."""
 UNWEIGHTED_DOUBT = 8
-"""Long episodes have both the largest weights and the largest returns, so WG is more skewed than either. An average of
-it over n episodes has its variance raised by this many parts in n. All five were chosen with `tests.tabular.coverage`."""
+"""Long episodes have both the largest weights and the largest returns, so WG is more skewed than either. An average
+of it over n episodes has its variance raised by this many parts in n. These five numbers were chosen with
+`tests.tabular.coverage`."""
 
 
 class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
