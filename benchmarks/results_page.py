@@ -18,9 +18,9 @@ INTRODUCTION = f"""# Results
 hours. [results.csv](results.csv) holds every evaluation. The machine is a two-core AMD EPYC virtual machine, with one
 thread a run and other work beside it, so times are CPU seconds and vary by about a quarter.
 
-Each algorithm runs on its zoo entry for the task, or else on its `default` entry. Seeds start at {FIRST_SEED:,}, and
-nothing was tuned on them. A score is the mean greedy return at the end of the budget, never the best checkpoint. CPU
-seconds differ by both code and settings; [Speed](speed.md) tells the two apart.
+Each algorithm runs on its zoo entry for the task, or else on its `default` entry. Seeds are from {FIRST_SEED:,} up,
+and nothing was tuned on them. A score is the mean greedy return at the end of the budget, never the best checkpoint.
+CPU seconds differ by both code and settings; [Speed](speed.md) tells the two apart.
 
 ## Across tasks
 
@@ -39,12 +39,13 @@ class Group:
     shared: str
     peers: str
     ours: str
+    first_seed: int = FIRST_SEED
     goal: float | None = None
     """Also report the time to the first evaluation with at least this return."""
     remark: str = ""
 
     def commands(self) -> list[str]:
-        common = f"--first-seed {FIRST_SEED} --clock cpu -o {RUNS}/{self.name}"
+        common = f"--first-seed {self.first_seed} --clock cpu -o {RUNS}/{self.name}"
         return [f"compare {algos} {self.shared} {common}" for algos in (self.peers, self.ours)]
 
 

@@ -7,6 +7,12 @@ default: &default
   # Training episodes end on an env without a time limit too. Other envs keep their own.
   env_wrapper: sb3_ac_family.envs.ensure_time_limit
 
+# With the default's larger steps, noise can still flip a close choice at the end.
+FrozenLake-v1:
+  <<: *default
+  n_timesteps: 500000
+  step_exponent: 0.7
+
 # The best policy takes about 100 steps. Cutting returns at 60 gives more starts and less noise for the same budget.
 FrozenLake8x8-v1:
   <<: *default
