@@ -51,7 +51,7 @@ GROUPS = (
         "tables",
         "Finite states",
         "--envs FrozenLake-v1 -n 100000 --seeds 3 --evaluations 5 --eval-episodes 100",
-        peers="--algos a2c ppo",
+        peers="--algos ppo",
         ours="--algos mc mc_es mc_off_policy npg",
         first_seed=2010,  # Seed 2000 had a part in choosing an entry.
     ),
