@@ -29,8 +29,8 @@ GROUPS = (
     Group(
         "classic",
         "Classic control",
-        "--envs CartPole-v1 Acrobot-v1 Pendulum-v1 -n 100000 --seeds 3 --evaluations 5 --eval-episodes 10",
-        peers="--algos a2c ppo",
+        "--envs CartPole-v1 Acrobot-v1 Pendulum-v1 -n 100000 --seeds 5 --evaluations 5 --eval-episodes 10",
+        peers="--algos a2c trpo ppo",
         ours="--algos npg reinforce qac ac_lambda a3c",
         remark="The peers run on the zoo's entries, and this package's algorithms at their defaults. A2C's entries, "
         "and PPO's for Acrobot, are meant for 500,000 steps or more.",
@@ -50,8 +50,8 @@ GROUPS = (
     Group(
         "tables",
         "Finite states",
-        "--envs FrozenLake-v1 -n 50000 --seeds 3 --evaluations 5 --eval-episodes 100",
-        peers="--algos ppo",
+        "--envs FrozenLake-v1 -n 100000 --seeds 5 --evaluations 5 --eval-episodes 100",
+        peers="--algos a2c trpo ppo",
         ours="--algos mc mc_es mc_off_policy npg",
         first_seed=2010,  # Seed 2000 had a part in choosing an entry.
     ),
