@@ -53,6 +53,16 @@ def shares_by_episode(visits, size, step_size, weighted):
     return x, rows
 
 
+def worth(model, steps, policy, estimator, first_visit, table, size, step_size):
+    """How many episodes of the target policy each entry of an unweighted average is worth."""
+    visits = list(samples(steps, policy, "weighted", first_visit, table))
+    if estimator == "ordinary":
+        return 1 / (shares_by_episode(visits, size, step_size, True)[0] ** 2).sum(axis=1).clip(1e-9)
+    counts = np.bincount([visit[0] for visit in visits], minlength=size).clip(1)
+    squared_weight = model.Q.transitions.weight_moments(policy, np.full_like(policy, 0.5), 2, GAMMA)[table]
+    return np.minimum(counts, 2 / step_size(counts)) / squared_weight
+
+
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize(
     ("first_visit", "options", "step_size"),
@@ -84,6 +94,9 @@ def test_values_and_errors_with_tails(estimator, first_visit, options, step_size
         e = rows @ completion - x * (means[name] @ completion)[:, None]
         squares, cubes = (e**2).sum(axis=1), (e**3).sum(axis=1)
         own[name] = np.sqrt((squares + 2 * (cubes / squares.clip(1e-300)) ** 2) / (1 - (x**2).sum(axis=1)))
+        if estimator in ("ordinary", "per-decision"):
+            n = worth(model, recorder.seen, policy, estimator, first_visit, name, len(x), step_size)
+            own[name] *= np.sqrt(1 + 8 / n)
     errors = {name: own[name] + means[name][:, 1:] @ inverse @ own["v"] for name in own}
 
     assert means["v"][:-1, 1:].sum(axis=1).min() > 0.05
