@@ -1,6 +1,6 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [--seeds 1011 1012 1013]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [--seeds 1031 1032 1033]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
@@ -138,7 +138,7 @@ if __name__ == "__main__":
     parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1011, 1012, 1013])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1031, 1032, 1033])
     options = parser.parse_args()
     th.set_num_threads(1)
     for part in options.parts or parts:

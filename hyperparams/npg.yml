@@ -43,9 +43,10 @@ LunarLanderContinuous-v3:
   cg_max_steps: 2
   cg_damping: 0.02
 
-# Its falls make long returns noisy.
+# Eight noisy actions make long returns noisy.
 Ant-v5:
   <<: *default
+  gamma: 0.99
   gae_lambda: 0.9
 
 # The zoo's preprocessing for Atari games. The rest is not tuned.

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ac_family.checks import Count, CountOrZero, Flag, Integer, Limit, NonNegative, PositiveRate, Rate
+from sb3_ac_family.checks import Count, CountOrZero, Flag, Fraction, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
@@ -31,6 +31,16 @@ FEW_ACTIONS = 3
 """With more Box actions, the first σ and `BRAKED_STD` shrink, so that the noise is as long as that of so many."""
 
 
+def _n_real_actions(model: "NPG") -> int:
+    space = getattr(model, "action_space", None)
+    return spaces.flatdim(space) if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) else 0
+
+
+def _default_lambda(model: "NPG") -> float:
+    """Each further action adds its noise to the later rewards, so the critic takes their place sooner."""
+    return min(max(1 - 0.05 * _n_real_actions(model) / FEW_ACTIONS, 0.85), 0.95)
+
+
 class NPG(PolicyGradientAlgorithm):
     """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
 
@@ -49,6 +59,8 @@ class NPG(PolicyGradientAlgorithm):
         doc="Solve with the F of one state in so many.",
     )
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
+    gamma: Fraction = auto("0.99, or 0.995 with real actions", lambda model: 0.995 if _n_real_actions(model) else 0.99)
+    gae_lambda: Fraction = auto("1 − real actions / 60, from 0.85 to 0.95", _default_lambda)
     n_steps: Count = shared_among_envs(2048, least=32)
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(
@@ -126,10 +138,7 @@ class NPG(PolicyGradientAlgorithm):
 
     def _noise_scale(self) -> float:
         """Noise in many actions adds up, and a body that shakes learns a gait that suits the shaking."""
-        space = getattr(self, "action_space", None)
-        if self.use_sde or not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
-            return 1.0
-        return min(math.sqrt(FEW_ACTIONS / spaces.flatdim(space)), 1.0)
+        return 1.0 if self.use_sde else math.sqrt(FEW_ACTIONS / max(_n_real_actions(self), FEW_ACTIONS))
 
     def _choose_defaults(self) -> None:
         super()._choose_defaults()

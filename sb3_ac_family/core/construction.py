@@ -64,7 +64,7 @@ class Constructed(Saveable):
     _n_learn_calls: int = state(0, saved=True)
     _device_is_auto: bool = state()
     _automatic: list[str] = state(saved=True)
-    """The settings that were left at a default that follows `n_envs`."""
+    """The settings that were left at a default that follows the envs."""
     _sized_for: int = state(0, saved=True)
     """The `n_envs` that they were chosen for."""
     _n_changes: int = state(0)

@@ -248,6 +248,24 @@ def test_many_real_actions_get_less_noise(actions, σ, tmp_path):
     np.testing.assert_allclose(model.policy.log_std.detach().exp(), σ * np.exp(-0.5), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("actions", "given", "γ", "λ"),
+    [
+        (spaces.Discrete(12), {}, 0.99, 0.95),
+        (spaces.Box(0, 9, (12,), int), {}, 0.99, 0.95),
+        (spaces.Box(-1, 1, (1,)), {}, 0.995, 0.95),
+        (spaces.Box(-1, 1, (2, 3)), {}, 0.995, 0.9),
+        (spaces.Box(-1, 1, (17,)), {}, 0.995, 0.85),
+        (spaces.Box(-1, 1, (17,)), {"gamma": 0.9, "gae_lambda": 1}, 0.9, 1),
+    ],
+)
+def test_real_actions_choose_the_discount_and_lambda_unless_they_are_given(actions, given, γ, λ, tmp_path):
+    NPG("MlpPolicy", Probe(VECTOR, actions), **given).save(tmp_path / "model")
+    model = NPG.load(tmp_path / "model", make_vec_env(lambda: Probe(VECTOR, actions), 2))
+    assert (model.gamma, model.gae_lambda) == pytest.approx((γ, λ))
+    assert (model.rollout_buffer.gamma, model.rollout_buffer.gae_lambda) == pytest.approx((γ, λ))
+
+
 def test_squashed_gsde_stays_inside_the_bounds_and_learns():
     env = Probe(VECTOR, spaces.Box(10, 20), lambda _, action: -abs(action[0] - 18), length=1)
     model = NPG(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_ac_family
 from tests.probes import Probe, same, weights
@@ -39,6 +40,11 @@ def test_a_policy_saved_alone_predicts_as_it_did(name, tmp_path):
     assert_predicts_as_it_did(policy, name)
     policy.save(tmp_path / "again.pth")
     assert_predicts_as_it_did(kind.load(tmp_path / "again.pth", "cpu"), name)
+
+
+def test_npg_with_real_actions_keeps_its_discount_on_more_envs():
+    model = sb3_ac_family.NPG.load(FOLDER.parent / "format_1" / "NPG.zip", make_vec_env("Pendulum-v1", 3))
+    assert model.gamma == 0.9
 
 
 def test_a_replay_buffer_of_observations_that_start_off_zero():
