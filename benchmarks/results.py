@@ -24,7 +24,7 @@ GROUPS = (
         remark="`npg` is at its defaults, and TRPO on the zoo's entries for v4. PPO has SB3's defaults, with "
         "`normalize`, eight envs and batches of 256. The zoo's entries for PPO, tuned for each task, take several "
         "times as long and were not run. For one run of them on v3, the zoo reports 5,819 on HalfCheetah, 2,410 on "
-        "Hopper and 3,479 on Walker2d.",
+        "Hopper and 3,479 on Walker2d. On Hopper, TRPO leads at every evaluation but the last.",
     ),
     Group(
         "classic",
@@ -54,6 +54,8 @@ GROUPS = (
         peers="--algos a2c trpo ppo",
         ours="--algos mc mc_es mc_off_policy npg",
         first_seed=2010,  # Seed 2000 had a part in choosing an entry.
+        remark="At equal steps the peers do better here. The tables' entries are meant for 500,000 steps or more, "
+        "and [come near the optimum](zoo.md#entries) then.",
     ),
 )
 
