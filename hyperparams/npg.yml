@@ -30,15 +30,15 @@ MountainCarContinuous-v0:
   sde_sample_freq: 16
   policy_kwargs: {log_std_init: -1}
 
-LunarLander-v3: &lander
+LunarLander-v3:
   <<: *default
   n_timesteps: 700000
   gamma: 0.995
-  gae_lambda: 0.98
 
 LunarLanderContinuous-v3:
-  <<: *lander
+  <<: *default
   n_timesteps: 300000
+  gae_lambda: 0.98
   kfac: true
   cg_max_steps: 2
   cg_damping: 0.02
