@@ -21,10 +21,11 @@ GROUPS = (
         "--envs HalfCheetah-v5 Hopper-v5 Walker2d-v5 -n 1000000 --seeds 3 --evaluations 5 --eval-episodes 10",
         peers="--algos trpo ppo --conf ppo benchmarks/ppo_mujoco.yml",
         ours="--algos npg",
-        remark="`npg` is at its defaults, and TRPO on the zoo's entries for v4. PPO has SB3's defaults, with "
-        "`normalize`, eight envs and batches of 256. The zoo's entries for PPO, tuned for each task, take several "
-        "times as long and were not run. For one run of them on v3, the zoo reports 5,819 on HalfCheetah, 2,410 on "
-        "Hopper and 3,479 on Walker2d. On Hopper, TRPO leads at every evaluation but the last.",
+        remark="`npg` is at its defaults, which were chosen on these tasks among others, with other seeds. TRPO is on "
+        "the zoo's entries for v4. PPO has SB3's defaults, with `normalize`, eight envs and batches of 256. The zoo's "
+        "entries for PPO, tuned for each task, take several times as long and were not run. For one run of them on "
+        "v3, the zoo reports 5,819 on HalfCheetah, 2,410 on Hopper and 3,479 on Walker2d. On Hopper, TRPO leads at "
+        "every evaluation but the last.",
     ),
     Group(
         "classic",
