@@ -1,5 +1,6 @@
 """A callback that keeps a run's steps as a log, with the probability of each action."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from sb3_ac_family.algorithms import MCExploringStarts
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.tabular import TabularAlgorithm
 from sb3_ac_family.experience.normalization import Normalization, raw_rewards
 from sb3_ac_family.experience.steps import Step
@@ -37,19 +39,22 @@ class RecordLog(BaseCallback):
         super().__init__()
         self._blocks: list[dict[str, np.ndarray]] = []
         self._latest: list[dict[str, np.ndarray]] = []
-        self._n_rollouts = 0
+        self._n_rollouts = self._n_runs = 0
         self._unfinished: list[int] = []
         self._left_at: Any = None
         """The observations that the last step led to."""
 
     @property
     def log(self) -> pd.DataFrame:
-        """The steps so far, episode by episode. One that is still under way counts as truncated."""
+        """The steps so far, episode by episode. One that is still under way is marked `truncated` and `unfinished`."""
         return self._frame(with_unfinished=True)
 
     @property
     def finished(self) -> pd.DataFrame:
-        """The same without the episodes under way, for use with `bootstrap_truncated=False`."""
+        """A fair sample of whole episodes, for use with `bootstrap_truncated=False`.
+
+        The episodes under way are the longer ones. So the short ones that began as late as they did are left out too.
+        """
         return self._frame(with_unfinished=False)
 
     def _init_callback(self) -> None:
@@ -70,7 +75,7 @@ class RecordLog(BaseCallback):
         self._scaling = Normalization(model.env, normalizer) if normalizer and normalizer.norm_obs else None
         if model._last_obs is not self._left_at:
             was_reset = self.locals.get("reset_num_timesteps") or not model.num_timesteps
-            self._gaps = np.full(model.n_envs, not was_reset)
+            self._gaps, self._n_runs = np.full(model.n_envs, not was_reset), self._n_runs + 1
             self._go_on_from_last_obs(BEGINS if was_reset else UNKNOWN)
 
     def _on_training_end(self) -> None:
@@ -108,16 +113,18 @@ class RecordLog(BaseCallback):
             rewards = raw_rewards(normalizer, rewards)
         arrived = self._cells(step.new_obs, is_latest=True)
         ends, truncated, following = self._outcome(step, arrived)
+        is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
+        is_waiting = isinstance(model, TabularPrediction) and model.num_timesteps - len(ends) >= model._total_timesteps
         row = {
             "observation": self._seen, "action": actions if actions.ndim == 1 else _objects(actions),
             "reward": rewards.astype(float), "probability": self._chances(actions, masks, links).clip(max=1.0),
             "truncated": truncated, "next_observation": following,
             "action_mask": np.full(len(ends), None) if masks is None else _objects(masks.astype(int)),
-            "ends": ends, "link": links, "env": envs,
+            "ends": ends, "link": links, "env": envs, "is_real": is_real,
+            "run": np.full(len(ends), self._n_runs), "is_waiting": np.full(len(ends), is_waiting),
             "turn": self._n_rollouts * 2**24 + np.arange(len(ends)),
         }  # fmt: skip
-        is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
-        self._latest.append({name: values[is_real] for name, values in row.items()})
+        self._latest.append({name: np.array(values) for name, values in row.items()})
         if len(self._latest) == 256:  # Many small arrays take far more memory than their contents.
             self._blocks.append(concatenate(self._latest))
             self._latest = []
@@ -174,19 +181,26 @@ class RecordLog(BaseCallback):
 
     def _frame(self, with_unfinished: bool) -> pd.DataFrame:
         names = ["observation", "action", "reward", "probability", "truncated", "next_observation"]
-        if not any(len(block["ends"]) for block in self._blocks + self._latest):
+        names += ["unfinished"] * with_unfinished
+        if not self._blocks + self._latest:
             return pd.DataFrame(columns=["episode", *names])
         steps = concatenate(self._blocks + self._latest)
         # Two rollouts of one A3C worker may be shown side by side, so time goes by turns within an env.
         order = np.lexsort((steps["turn"], steps["env"]))
-        links, ends, envs = steps["link"][order], steps["ends"][order], steps["env"][order]
+        links, envs, is_real = steps["link"][order], steps["env"][order], steps["is_real"][order]
+        ends = steps["ends"][order] | ~is_real
         turns = steps["turn"][order]  # A stop leaves a gap between two such rollouts.
         follows = np.append(False, np.diff(turns // 2**24) == 0) & (turns != np.roll(turns, 1))
         links[follows & np.isin(turns // 2**24, self._unfinished) & (links == GOES_ON)] = UNKNOWN
         starts = np.flatnonzero((links != GOES_ON) | np.append(True, ends[:-1] | (envs[1:] != envs[:-1])))
         lasts = np.append(starts[1:], len(order)) - 1
-        steps["truncated"][order[lasts]] |= ~ends[lasts]
-        kept = np.flatnonzero((links[starts] == BEGINS) & (ends[lasts] | with_unfinished))
+        steps["unfinished"] = np.zeros(len(order), bool)
+        steps["unfinished"][order[lasts]] = ~ends[lasts]
+        steps["truncated"] |= steps["unfinished"]
+        kept = np.flatnonzero((links[starts] == BEGINS) & is_real[starts])
+        if not with_unfinished:
+            breaks = (np.diff(envs) != 0) | (np.diff(steps["run"][order]) != 0) | steps["unfinished"][order[:-1]]
+            kept = kept[_fair(starts[kept], ends[lasts[kept]], breaks, steps["is_waiting"][order])]
         kept = kept[np.argsort(order[lasts[kept]])]  # In the order in which they ended.
         lengths = (lasts - starts + 1)[kept]
         rows = order[np.repeat(lasts[kept] + 1 - lengths.cumsum(), lengths) + np.arange(lengths.sum())]
@@ -196,6 +210,24 @@ class RecordLog(BaseCallback):
             names.append("action_mask")
         episodes = {"episode": np.repeat(np.arange(len(kept)), lengths)}
         return pd.DataFrame(episodes | {name: steps[name][rows] for name in names}).infer_objects()
+
+
+def _fair(starts: np.ndarray, has_ended: np.ndarray, breaks: np.ndarray, is_waiting: np.ndarray) -> np.ndarray:
+    """The episodes that began with more steps to go than any unfinished one. Their own lengths then play no part.
+
+    `breaks` marks the steps after which an env was left or reset. The steps for which prediction waits past its budget
+    do not count, since their number depends on those lengths.
+    """
+    stops, clock = np.flatnonzero(np.append(breaks, True)) + 1, np.append(0, np.cumsum(~is_waiting))
+    to_go = clock[stops[stops.searchsorted(starts, "right")]] - clock[starts]
+    fair = to_go > to_go[~has_ended].max(initial=-1)
+    if has_ended.any() and not fair.any():
+        warnings.warn(
+            "RecordLog.finished is empty: an env is still in its first episode, so those that have ended are the short "
+            "ones. Record more steps in each env. RecordLog.log has all the steps.",
+            stacklevel=4,
+        )
+    return fair
 
 
 def _objects(batch: Any) -> np.ndarray:

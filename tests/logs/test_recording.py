@@ -83,7 +83,7 @@ def test_every_step_of_a_run_is_recorded(algorithm, masked):
     model.learn(600, recorder := RecordLog())
     excess = check(log := recorder.log, masked)
     assert len(log) == model.num_timesteps
-    assert len(log) - 9 <= len(finished := recorder.finished)
+    assert len(log) - 20 <= len(finished := recorder.finished)
     assert (finished[finished["truncated"]]["observation"] == 3).all()
     if algorithm is MCExploringStarts:
         assert np.allclose(excess[log["observation"] == 0], 0)
@@ -114,7 +114,7 @@ def test_a_vector_envs_resets_are_no_steps(algorithm, mode):
     model = build(algorithm, VectorWrapper(SyncVectorEnv([lambda: Counter(True)] * 3, autoreset_mode=mode)))
     model.learn(300, recorder := RecordLog())
     check(recorder.log, masked=True)
-    assert recorder.finished["episode"].nunique() == model._episode_num
+    assert recorder.log["episode"].nunique() - recorder.log["unfinished"].sum() == model._episode_num
     assert (len(recorder.log) < model.num_timesteps) == (mode is AutoresetMode.NEXT_STEP)
 
 
@@ -126,6 +126,34 @@ def test_no_episode_runs_across_a_reset_or_a_gap(algorithm):
     assert len(recorder.log) == model.num_timesteps
     model.learn(40, reset_num_timesteps=False).learn(40, recorder, reset_num_timesteps=False).learn(40, recorder)
     check(recorder.log)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "n_envs", "n_calls", "mode"),
+    [
+        (MCControl, 400, 1, AutoresetMode.SAME_STEP),
+        (MCControl, 400, 1, AutoresetMode.NEXT_STEP),
+        (MCControl, 1, 400, AutoresetMode.SAME_STEP),
+        (MCPrediction, 2, 200, AutoresetMode.SAME_STEP),
+    ],
+)
+def test_finished_episodes_are_a_fair_sample_however_short_the_runs(algorithm, n_envs, n_calls, mode):
+    """Under random actions, an episode has 65/27 steps. Those that end within five steps have 2.1 or fewer."""
+    options = {"exploration_final_eps": 1.0, "exploration_initial_eps": 1.0} if algorithm is MCControl else {}
+    env = VectorWrapper(SyncVectorEnv([Counter] * n_envs, autoreset_mode=mode))
+    model, recorder = algorithm("TabularPolicy", env, n_steps=5, seed=0, **options), RecordLog()
+    for _ in range(n_calls):
+        model.learn(5 * n_envs, recorder)
+    lengths = recorder.finished.groupby("episode").size()
+    assert len(lengths) >= 400
+    assert lengths.mean() == pytest.approx(65 / 27, abs=3 * lengths.sem())
+
+
+def test_no_episode_is_finished_while_only_the_short_ones_have_ended():
+    NPG("MlpPolicy", TorchCartPole(64), n_steps=16, seed=0).learn(1, recorder := RecordLog())
+    assert not recorder.log.groupby("episode")["unfinished"].any().all()
+    with pytest.warns(UserWarning, match="Record more steps in each env"):
+        assert recorder.finished.empty
 
 
 def test_an_episode_that_exploring_starts_cut_is_truncated():
@@ -156,7 +184,7 @@ def test_what_vec_normalize_changes_is_recorded_raw(algorithm):
 
 def test_a_simulator_of_tensors():
     model = NPG("MlpPolicy", TorchCartPole(4), n_steps=64, seed=0).learn(256, recorder := RecordLog())
-    log = recorder.finished
+    log = recorder.log.groupby("episode").filter(lambda episode: not episode["unfinished"].any())
     assert log.groupby("episode")["reward"].sum().tolist() == [episode["r"] for episode in model.ep_info_buffer]
 
 
