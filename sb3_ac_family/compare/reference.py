@@ -1,8 +1,8 @@
 """Reference scores: for each task, the return that counts as 0 and the one that counts as 1."""
 
-import codecs
 import csv
 import io
+import json
 import math
 import os
 import re
@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 
 from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
-from sb3_ac_family.zoo.values import DOTTED
+from sb3_ac_family.zoo.values import DOTTED, WITH_COMMAS
 
 Bounds = dict[str, tuple[float, float]]
 ReferenceScores = Mapping[str, tuple[float, float]] | str | os.PathLike[str]
@@ -65,7 +65,7 @@ def _folded(name: str) -> str:
 
 
 def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
-    lines = io.StringIO(_text(path), newline=None).readlines()
+    lines = io.StringIO(_text(path).replace("−", "-"), newline=None).readlines()
     # Excel heeds a first line such as "sep=;".
     numbered = [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.startswith(("#", "sep="))]
     delimiter = max(",;\t", key=numbered[0][1].count) if numbered else ","
@@ -82,6 +82,7 @@ def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
     if len(rows) == 1:
         raise ComparisonError(f"{path} has no rows. {LAYOUT}")
 
+    point_is_decimal = _has_decimal_points([cell for _, cells in rows[1:] for cell in cells], delimiter)
     problems, found = Problems(), []
     for n, cells in rows[1:]:
         with problems.noting(place := f"{path}, line {n}"):
@@ -91,9 +92,8 @@ def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
                     "Write numbers without commas, and put a name that has one in quotes."
                 )
             name, low, high = (cells[index] for (index,) in columns)
-            found.append(
-                (place, name.removeprefix("'"), (_number(low, delimiter, place), _number(high, delimiter, place)))
-            )
+            ends = _number(low, point_is_decimal, place), _number(high, point_is_decimal, place)
+            found.append((place, name.removeprefix("'"), ends))
     problems.raise_any()
     return found
 
@@ -105,24 +105,23 @@ def _text(path: Path) -> str:
         raise ComparisonError(f"Cannot read the reference scores {path}: {error.strerror}.") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf")):
         raise ComparisonError(f"{path} is a workbook. Save it as CSV.")
-    try:
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError:  # Excel's plain "CSV" on Windows.
-        return content.decode("cp1252", errors="replace")
+    return content.decode(json.detect_encoding(content), errors="replace")
 
 
-def _number(text: str, delimiter: str, place: str) -> float:
-    """A spreadsheet that writes semicolons writes decimal commas, and may write 12.135 for twelve thousand."""
-    typed = text.replace("−", "-")
-    digits = typed.lstrip("+-")
-    if re.fullmatch(
-        DOTTED, digits if delimiter == ";" and "." in digits else digits.replace(".", "!").replace(",", ".")
-    ):
-        whole, decimal = re.sub("[.,]", "", text), text.replace(",", ".") + "0"
-        raise ComparisonError(f"{place}: {text} may have a thousands separator. Write {whole} or {decimal}.")
+def _has_decimal_points(cells: list[str], delimiter: str) -> bool:
+    """Whether the file shows that 12.135 is about twelve. Where decimals have commas, it may be twelve thousand."""
+    if delimiter == ";" or any(re.fullmatch(WITH_COMMAS, cell) for cell in cells):
+        return False
+    decimals = [cell for cell in cells if re.fullmatch(r"[-+]?\d*\.\d+", cell)]
+    return delimiter == "," or any(not re.fullmatch(DOTTED, cell) for cell in decimals)
+
+
+def _number(text: str, point_is_decimal: bool, place: str) -> float:
+    with_point = text.replace(",", ".")
+    if re.fullmatch(DOTTED, with_point) and ("," in text or not point_is_decimal):
+        whole = with_point.replace(".", "")
+        raise ComparisonError(f"{place}: {text} may have a thousands separator. Write {whole} or {with_point}0.")
     try:
-        return float(typed.replace(",", "."))
+        return float(with_point)
     except ValueError:
         raise ComparisonError(f"{place}: {text!r} is not a plain number, such as -280.2 or 12135.") from None

@@ -15,11 +15,11 @@ import yaml
 
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 WORDS = SWITCHES | {"none": None, "null": None, "inf": float("inf"), "-inf": -float("inf")}
-DOTTED = r"[1-9]\d{0,2}\.\d{3}"
-WITH_COMMAS = r"[-+]?\d+(,\d+)+"
-PADDED = r"0\d+"
+DOTTED = r"[-+]?[1-9]\d{0,2}\.\d{3}"
+WITH_COMMAS = r"[-+]?\d+(\.\d+)?(,\d+(\.\d+)?)+([eE][-+]?\d+)?"
+PADDED = r"[-+]?0\d+"
 DOUBTFUL_NUMBER = re.compile(f"({DOTTED}|{WITH_COMMAS}|{PADDED})$")
-NUMBER_IN_TEXT = re.compile(r"[-+−]?[.,]?\d[\d\s.,'eE+%kKM-]*$")
+NUMBER_IN_TEXT = re.compile(r"[-+−]?[.,]?\d[\d\s.,:'eE+%kKM-]*$")
 
 
 class Unquoted(str):
@@ -33,7 +33,7 @@ class NumberLoader(yaml.SafeLoader):
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+", value):
                 return "!exponent"
-            if re.fullmatch(f"{PADDED}|-?inf|(?i:none)", value):
+            if re.fullmatch(rf"{PADDED}|-?inf|(?i:none)|\d+(:\d+)+", value):  # YAML 1.1 reads 010 as 8, and 1:30 as 90.
                 return "!unquoted"
         return super().resolve(kind, value, implicit)
 
@@ -92,7 +92,7 @@ def interpret(name: str, value: Any, parameter: Parameter | None = None) -> Any:
             if "float" not in types and ("int" in types or text.endswith("00")):
                 raise ValueError(f"{name} is {text}. Write {float(text):g} or {text.replace('.', '')}, as you mean it.")
             return float(text)
-        if re.fullmatch(WITH_COMMAS, text) and not is_numeric and not re.search(r",0\d", text):
+        if re.fullmatch(WITH_COMMAS, text) and not is_numeric and not re.search(r"(?<![\d.])0\d", text):
             return literal_eval(text)
     if NUMBER_IN_TEXT.match(text) and (is_numeric or (isinstance(value, Unquoted) and not types and "," in text)):
         raise number_in_text(name, text)

@@ -46,6 +46,10 @@ def test_a_file_as_people_save_it_gives_the_same_scores(read, saved):
         (FILE.replace("12135", "12,135"), "line 2 has 4 cells under 3 headings"),
         (FILE.replace("12135", '"12,135"'), r"line 2: 12,135 may have a thousands separator. Write 12135 or 12\.1350"),
         (FILE.replace(",", ";").replace("12135", "12.135"), "may have a thousands separator"),
+        ("env\tlow\thigh\nA-v0\t-280,2\t12.135", "line 2: 12.135 may have a thousands separator"),
+        ("env\tlow\thigh\nA-v0\t-1.200\t0\n", r"Write -1200 or -1\.2000"),
+        ('env,low,high\nA-v0,0,12.135\nB-v0,"-280,2",1', "line 2: 12.135 may have a thousands separator"),
+        ('env,low,high,sd\nA-v0,0,12.135,"0,5"', "line 2: 12.135 may have a thousands separator"),
         (FILE.replace("12135", '"12,135.5"'), "not a plain number"),
         (FILE.replace(",0.744", ""), "line 3 has 2 cells"),
         (FILE.replace("0.744", ""), "line 3: '' is not a plain number"),
@@ -58,6 +62,11 @@ def test_a_file_as_people_save_it_gives_the_same_scores(read, saved):
 def test_a_file_that_cannot_be_used_names_the_cause(read, saved, message):
     with pytest.raises(ComparisonError, match=message):
         read(saved)
+
+
+@pytest.mark.parametrize("row", ["A-v0,0,12.135", "A-v0\t0.0\t12.135", "A-v0;0;12.1350"])
+def test_three_decimals_are_read_where_the_file_shows_what_its_point_means(read, row):
+    assert read(row[4].join(["env", "low", f"high\n{row}"])) == {"A-v0": (0, 12.135)}
 
 
 @pytest.mark.parametrize("scores", [{"A-v0": 500}, {"A-v0": "01"}, {"A-v0": (1, 0)}, {1: (0, 1)}, [0, 1], "absent.csv"])
