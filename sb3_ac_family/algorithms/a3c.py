@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.experience.locals import Locals
@@ -37,7 +37,7 @@ class A3C(PolicyGradientAlgorithm):
     n_steps: Count = setting(default=128, doc="Steps of one worker for one update.")
     gae_lambda: Fraction = setting(default=0.9, doc="λ of the advantage estimate. 1 is the paper's n-step return.")
     vf_coef: NonNegative = setting(default=0.5, doc="Weight of the critic's loss.")
-    learning_rate: Rate = setting(default=LinearSchedule(3e-3, 3e-4, 1.0), doc="Of the shared optimiser.")
+    learning_rate: Rate = setting(default=DefaultSchedule(3e-3, 3e-4, 1.0), doc="Of the shared optimiser.")
     actor_rate_factor: NonNegative = 0.5
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each gradient to this length.")

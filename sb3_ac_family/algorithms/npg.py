@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family.checks import Count, CountOrZero, Flag, Fraction, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
+from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
 from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
@@ -21,8 +21,7 @@ from sb3_ac_family.spaces.observations import Observations
 
 KL_LIMIT = 3.0
 """No step is kept whose measured KL divergence is more than this many times `target_kl`."""
-FALLING_KL = LinearSchedule(0.03, 0.002, 1.0)
-"""It ends above 0, so a run that is continued in small pieces, each of them near its end, still learns."""
+FALLING_KL = DefaultSchedule(0.03, 0.002, 1.0)
 JUDGED_ROWS = 4096
 """In a rollout of twice as many states or more, about so many measure a step's KL divergence."""
 BRAKED_STD = 0.4

@@ -16,12 +16,13 @@ from sb3_ac_family import checks
 from sb3_ac_family.core.construction import Constructed
 from sb3_ac_family.core.display import model_html
 from sb3_ac_family.core.resuming import global_draws, set_global_draws
+from sb3_ac_family.core.schedules import DefaultSchedule, Run, is_default
 from sb3_ac_family.declarations import state
 from sb3_ac_family.experience.last_observation import last_observations_copied
 from sb3_ac_family.experience.locals import Locals
 from sb3_ac_family.experience.masks import attached_masks, evaluations_masked
 
-FALLING_RATE = utils.LinearSchedule(2e-3, 2e-4, 1.0)
+FALLING_RATE = DefaultSchedule(2e-3, 2e-4, 1.0)
 """At a constant rate a policy dips now and then, and training may end in a dip."""
 Stats = dict[str, float]
 """What an update has to report, by its name under `train/`."""
@@ -38,6 +39,7 @@ class FamilyAlgorithm(Constructed):
     _iteration: int = state(0)
     _log_interval: int | None = state(None)
     _n_dumps: int = state(0)
+    _run: Run = state(Run(), saved=True)
 
     def learn(
         self,
@@ -59,6 +61,9 @@ class FamilyAlgorithm(Constructed):
             raise ValueError("This model has no env to learn in: pass env= to load, or call set_env")
         self._check_combination()
         self._n_learn_calls += 1
+        self._run = self._run.continued(
+            self.num_timesteps, self._total_timesteps, budget, reset_num_timesteps, self._default_budget()
+        )
         is_continuing, draws, self._global_draws = self._is_continuing(reset_num_timesteps), self._global_draws, None
         if is_continuing and draws:
             set_global_draws(draws, self.device)
@@ -202,7 +207,15 @@ class FamilyAlgorithm(Constructed):
 
     def value_of(self, rate: Any) -> float:
         """The present value of a setting that may be a schedule."""
-        return float(rate(self._current_progress_remaining)) if callable(rate) else rate
+        if not callable(rate):
+            return rate
+        progress = self._current_progress_remaining
+        return float(rate(self._run.remaining(progress, self._total_timesteps) if is_default(rate) else progress))
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        self.logger.record("train/learning_rate", rate := self.value_of(self.lr_schedule))
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            utils.update_learning_rate(optimizer, rate)
 
     def _log_if_due(self) -> None:
         if self._log_interval and self._log_clock() // self._log_interval > self._n_dumps:

@@ -163,11 +163,19 @@ class ReplayAlgorithm(KeepsReplay):
         is_default = "learning_starts" in self._automatic
         return min(self.learning_starts, max(self._total_timesteps / 10, WARM_UP_STEPS) if is_default else np.inf)
 
+    def _is_warming_up(self, learning_starts: int) -> bool:
+        """A short call starts training early. If more calls follow, their actions make up the run's warm-up."""
+        if "learning_starts" in self._automatic and self._run.least_length:
+            warm_up = min(self.learning_starts, self._run.length(self._total_timesteps) / 10)
+            if self._run.earlier_steps + self.num_timesteps <= warm_up:
+                return True
+        return self._n_updates == 0 and self.num_timesteps <= learning_starts
+
     def _train_on_rollout(self) -> None:
         buffer, warm_up = self.replay_buffer, self._warm_up()
         # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
         has_enough = buffer.size() * buffer.n_envs > warm_up or (
-            buffer.full and (self._n_updates > 0 or self.num_timesteps > warm_up)
+            buffer.full and (self._n_updates > 0 or self._run.earlier_steps + self.num_timesteps > warm_up)
         )
         n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
         if n_updates and has_enough and replay.can_sample(buffer):
@@ -193,7 +201,7 @@ class ReplayAlgorithm(KeepsReplay):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same in [−1, 1]. They are uniform until there is something to act on."""
-        if self._n_updates == 0 and self.num_timesteps <= learning_starts:
+        if self._is_warming_up(learning_starts):
             actions = self.rng.uniform(-1, 1, (n_envs, spaces.flatdim(self.action_space)))
         else:
             actions = self.explore(self.policy.encode(self._last_obs))
