@@ -5,8 +5,8 @@ import argparse
 import numpy as np
 from scipy import stats
 
-from sb3_ac_family.compare import stratified
-from sb3_ac_family.compare.stratified import Strata
+from sb3_ac_family.compare.analysis import stratified
+from sb3_ac_family.compare.analysis.stratified import Strata
 
 LEAD, THRESHOLD = 0.1, 0.55
 

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 from scipy import stats
 
-from sb3_ac_family.compare.statistics import estimate, interquartile_mean
+from sb3_ac_family.compare.analysis.statistics import estimate, interquartile_mean
 
 
 def distributions(rng):

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from sb3_ac_family.compare import store
-from sb3_ac_family.compare.process import Outcome
-from sb3_ac_family.compare.settings import Experiment, Run, Task
+from sb3_ac_family.compare.experiments import Experiment, Outcome, Run, Task
 
 
 def fill(folder, n_algos, n_envs, n_seeds, n_points):

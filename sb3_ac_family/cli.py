@@ -192,7 +192,7 @@ def _show(summary: str, output: str) -> None:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from sb3_ac_family.compare import catalogue, plan
+    from sb3_ac_family.compare.planning import catalogue, plan
 
     sys.path.append(os.getcwd())
     plan.import_packages(arguments.gym_packages)

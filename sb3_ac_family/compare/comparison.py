@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ import torch as th
 from tqdm.auto import tqdm
 
 from sb3_ac_family.compare import store
-from sb3_ac_family.compare.drawing import check_clock
+from sb3_ac_family.compare.analysis.names import task_titles
+from sb3_ac_family.compare.analysis.reference import ReferenceScores, bounds_of
+from sb3_ac_family.compare.analysis.results import read_results
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.names import task_titles
-from sb3_ac_family.compare.reference import ReferenceScores, bounds_of
-from sb3_ac_family.compare.report import reference_for, scores_html, write_report
-from sb3_ac_family.compare.results import read_results
-from sb3_ac_family.compare.settings import Run, Variant, fingerprint
+from sb3_ac_family.compare.experiments import Run, Variant, fingerprint
+from sb3_ac_family.compare.reporting.drawing import check_clock
+from sb3_ac_family.compare.reporting.report import reference_for, scores_html, write_report
+from sb3_ac_family.compare.running import local
 
 
 class FailedRunsWarning(UserWarning):
@@ -94,13 +96,16 @@ def compare(
     Raises:
         ComparisonError: The plan cannot run. Nothing has been trained.
     """
-    from sb3_ac_family.compare import plan, rehearsal  # Only training needs the zoo.
+    from sb3_ac_family.compare.planning import plan
+    from sb3_ac_family.compare.running import dry_run  # Only training needs the zoo.
 
     def optional(name: str, value: float | None) -> int | None:
         return None if value is None else plan.whole_number(name, value)
 
     output, jobs = Path(output), optional("jobs", jobs)
     check_clock(clock)
+    if scheduler is not None and find_spec("distributed") is None:
+        raise ComparisonError("A scheduler needs Dask. Install it with: pip install 'sb3-ac-family[cluster]'")
     try:
         th.device(device)
     except RuntimeError:
@@ -121,7 +126,7 @@ def compare(
     chosen_seeds = plan.plan_seeds(seeds)
     variants = [Variant(algo, algo) if isinstance(algo, str) else algo for algo in _listed(algos)]
     experiments = plan.plan_experiments(variants, list(dict.fromkeys(_listed(envs))), options)
-    # What cannot be reported on is refused before hours are spent on it.
+    # A damaged folder or a task without reference scores is refused now, and not after hours of training.
     settings = [record["settings"] for record in store.read_records(output)] + [one.settings for one in experiments]
     if reference is not None:
         titles = task_titles({fingerprint(one["task"]): one["task"] for one in settings})
@@ -129,10 +134,10 @@ def compare(
 
     # Seed by seed, so that an interrupted comparison has about as many runs of each algorithm.
     runs = [Run(experiment, seed) for seed in chosen_seeds for experiment in experiments]
-    missing = [run for run in runs if not store.is_stored(output, run)]
-    rehearsal.check_runs_start(missing)
-    with store.claim(output, {id(run.experiment): run.experiment for run in missing}.values()):
-        missing = [run for run in missing if not store.is_stored(output, run)]  # Another command may just have ended.
+    unfinished = [one for one in experiments if not all(store.is_stored(output, Run(one, s)) for s in chosen_seeds)]
+    dry_run.check_experiments_start(unfinished)
+    with store.lock(output, unfinished):
+        missing = [run for run in runs if not store.is_stored(output, run)]  # Another command may just have ended.
         store.mark_current(output, experiments)
         if progress_bar:
             print(f"Runs to train: {len(missing)}. Stored before: {len(runs) - len(missing)}.", file=sys.stderr)
@@ -162,11 +167,9 @@ def _train(runs: Sequence[Run], output: Path, scheduler: str | None, jobs: int |
                 bar.update(sum(shares) - bar.n)
 
         if scheduler is None:
-            from sb3_ac_family.compare import local
-
             outcomes = local.execute(runs, jobs, advance)
         else:
-            from sb3_ac_family.compare import cluster  # Importing Dask's client is slow.
+            from sb3_ac_family.compare.running import cluster  # Dask is an extra.
 
             outcomes = cluster.execute(runs, scheduler, jobs, advance)
         with closing(outcomes):

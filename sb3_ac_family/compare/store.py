@@ -17,14 +17,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.process import Outcome
-from sb3_ac_family.compare.settings import Experiment, Run, fingerprint
-from sb3_ac_family.compare.sources import releases
+from sb3_ac_family.compare.experiments import Experiment, Outcome, Run, fingerprint
+from sb3_ac_family.compare.provenance.modules import releases
 from sb3_ac_family.files.atomic import atomic_write
 
 FORMAT_VERSION = 2
 RECORD_FILE = "run.json"
-Record = dict[str, Any]
+RunRecord = dict[str, Any]
 
 
 def experiment_folder(output: Path, experiment: Experiment, format_version: int = FORMAT_VERSION) -> Path:
@@ -68,7 +67,7 @@ def _markers(output: Path, settings: dict[str, Any]) -> dict[str, Path]:
 
 
 @contextmanager
-def claim(output: Path, experiments: Iterable[Experiment]) -> Iterator[None]:
+def lock(output: Path, experiments: Iterable[Experiment]) -> Iterator[None]:
     """Keep other commands from training the same experiments. They may train others into the same folder."""
     with ExitStack() as locks:
         for experiment in experiments:
@@ -85,7 +84,7 @@ def claim(output: Path, experiments: Iterable[Experiment]) -> Iterator[None]:
 
 
 def save(output: Path, run: Run, outcome: Outcome) -> None:
-    """Store a finished or a failed run. The caller has claimed its experiment."""
+    """Store a finished or a failed run. The caller has locked its experiment."""
     experiment = run.experiment
     record = {
         "format_version": FORMAT_VERSION,
@@ -115,13 +114,13 @@ def save(output: Path, run: Run, outcome: Outcome) -> None:
     failure_file.unlink(missing_ok=True)
 
 
-def read_records(output: Path) -> list[Record]:
+def read_records(output: Path) -> list[RunRecord]:
     """The records of the finished and the failed runs, each with its `folder` and what its `current` code is."""
     paths = [path for path in output.glob(f"runs/*/*/*/{RECORD_FILE}") if not path.parents[1].name.startswith(".")]
     return [_read_record(output, path) for path in sorted(paths) + sorted(output.glob("runs/*/failed-*.json"))]
 
 
-def _read_record(output: Path, path: Path) -> Record:
+def _read_record(output: Path, path: Path) -> RunRecord:
     try:
         record = json.loads(path.read_bytes())
         if (version := record["format_version"]) <= FORMAT_VERSION:
@@ -137,7 +136,7 @@ def _read_record(output: Path, path: Path) -> Record:
     )
 
 
-def _from_format_1(record: Record) -> Record:
+def _from_format_1(record: RunRecord) -> RunRecord:
     """Format 1 knows the releases of its packages but no other code, so it matches only runs that use no other."""
     versions, task = releases(record.get("versions", {})), record["settings"]["task"]
     code = {"task": {name: versions[name] for name in ["gymnasium"] if name in versions}, "algo": versions}

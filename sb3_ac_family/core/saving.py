@@ -148,7 +148,7 @@ class Saveable(Resumable):
         print_system_info: bool = False,
         force_reset: bool = True,
         *,
-        trusted: bool = False,
+        trusted: bool | None = None,
         **kwargs: Any,
     ) -> Self:
         """Load as SB3 does, but run no code from the file and import no module that it names.

@@ -8,7 +8,6 @@ import types
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,16 @@ from stable_baselines3.common.utils import get_system_info
 
 from sb3_ac_family.files import known
 from sb3_ac_family.files.atomic import File, safe_destination
-from sb3_ac_family.files.pickles import Interpreter, Trusting, torch_records
+from sb3_ac_family.files.pickles import Interpreter, Trusting, torch_calls
 from sb3_ac_family.files.values import Decoder, Encoder
 
 FORMAT_VERSION = 2
 FREE_BYTES, MOST_COMPRESSION = 2**26, 100
 """A zip may unpack to so many bytes, plus so many times its own size. `write` does not compress."""
-TRUSTED_FOLDERS: set[Path] = set()
-"""Folders that this program has already run code from, as the zoo does with a run's configuration."""
+
+
+class TrustedPath(str):
+    """A path whose file may run code unless `trusted=False` is given. The zoo's commands can pass only a path."""
 
 
 def write(path: File, suffix: str, fields: Mapping[str, Any]) -> None:
@@ -50,8 +51,7 @@ class Reader:
     """An open file of any format version. `fields` holds its JSON as it is, and is empty if it has none."""
 
     def __init__(self, path: File, file: Any, trusted: bool, replacements: Mapping[str, Any]) -> None:
-        self.path, self._file, self._replacements = path, file, replacements
-        self.trusted = trusted or (path is not file and Path(file.name).resolve().parent in TRUSTED_FOLDERS)
+        self.path, self.trusted, self._file, self._replacements = path, trusted, file, replacements
         self._decode = Decoder(self._array, self.trusted, replacements)
         self.fields: dict[str, Any] = {}
         self.archive: Any = None
@@ -113,8 +113,8 @@ class Reader:
         for name in (name for name in self.archive.namelist() if name.endswith(".pth")):
             with self.reading(name):
                 data = self.archive.read(name)
-                records, storage = torch_records(_checked_zip(io.BytesIO(data), len(data)))
-                found[name.removesuffix(".pth")] = Interpreter({}, storage)(records)
+                calls, storage = torch_calls(_checked_zip(io.BytesIO(data), len(data)))
+                found[name.removesuffix(".pth")] = Interpreter({}, storage)(calls)
         return found
 
     def pickled(self) -> Any:
@@ -131,7 +131,7 @@ class Reader:
                 unpickling: Any = types.SimpleNamespace(Unpickler=Trusting, __name__="pickle")
                 saved = th.load(self._file, "cpu", unpickling, weights_only=False)
                 return saved["data"], saved["state_dict"]
-            saved, storage = torch_records(self.archive)
+            saved, storage = torch_calls(self.archive)
             interpret = Interpreter(self._replacements, storage)
             arguments = {
                 name: None if name == "lr_schedule" else interpret(node, name) for name, node in saved["data"].items()
@@ -147,8 +147,11 @@ def _checked_zip(file: Any, size: int) -> zipfile.ZipFile:
 
 
 @contextmanager
-def read(path: File, suffix: str, trusted: bool, replacements: Mapping[str, Any] | None = None) -> Iterator[Reader]:
+def read(
+    path: File, suffix: str, trusted: bool | None, replacements: Mapping[str, Any] | None = None
+) -> Iterator[Reader]:
     """Open `path`, adding `suffix` where SB3 would."""
+    trusted = isinstance(path, TrustedPath) if trusted is None else trusted
     if not isinstance(trusted, bool):
         raise ValueError(f"trusted must be True or False, got {trusted!r}")
     file = open_path(path, "r", suffix=suffix or None)

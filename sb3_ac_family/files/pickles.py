@@ -1,6 +1,6 @@
 """Reading a pickle without running it.
 
-Every name in it becomes a stand-in that only records what it is given. The records of a short list of known
+Every name in it becomes a placeholder that only notes its arguments. The calls of a short list of known
 classes are then turned into values. Any other raises `NeedsTrust`.
 """
 
@@ -32,17 +32,17 @@ STORAGES = {
 }
 
 
-class Record:
+class Call:
     """A call that the pickle asked for. Each name gets a subclass."""
 
     name: tuple[str, str]
 
-    def __new__(cls, *arguments: Any) -> "Record":
-        record = super().__new__(cls)
-        vars(record).update(arguments=arguments, state=None, items=[])
-        return record
+    def __new__(cls, *arguments: Any) -> "Call":
+        call = super().__new__(cls)
+        vars(call).update(arguments=arguments, state=None, items=[])
+        return call
 
-    def __call__(self, *arguments: Any) -> "Record":
+    def __call__(self, *arguments: Any) -> "Call":
         return type(self)(self, *arguments)
 
     def __setstate__(self, state: Any) -> None:
@@ -55,12 +55,12 @@ class Record:
         vars(self)["items"].append(item)
 
 
-class Inert(pickle.Unpickler):
+class CallRecorder(pickle.Unpickler):
     has_code = False
 
     def find_class(self, module: str, name: str) -> type:
         self.has_code |= module.startswith("cloudpickle")
-        return type("Record", (Record,), {"name": (module, name)})
+        return type("Call", (Call,), {"name": (module, name)})
 
     def persistent_load(self, reference: Any) -> Any:
         return tuple(reference)
@@ -73,22 +73,22 @@ class Trusting(pickle.Unpickler):
         return super().find_class(known.present_name(module), name)
 
 
-def records_of(data: bytes) -> Any:
+def calls_in(data: bytes) -> Any:
     # This checks each stated length, and Python's reader would make room for any position in the memo.
     for operation, argument, _ in pickletools.genops(data):
         if (operation.name.endswith("PUT") and int(argument or 0) > len(data)) or operation.name.startswith("EXT"):
             raise ValueError("it is no pickle that Python writes")
-    reader = Inert(io.BytesIO(data))
+    reader = CallRecorder(io.BytesIO(data))
     try:
         return reader.load()
     except pickle.UnpicklingError:
-        if reader.has_code:  # A class that the pickle builds cannot stand in for itself.
+        if reader.has_code:  # A class that the pickle builds cannot be replaced by a placeholder.
             raise known.NeedsTrust("an object whose class is code") from None
         raise
 
 
 class Interpreter:
-    """Turns records into values.
+    """Turns calls into values.
 
     Args:
         replacements: What to take in place of a class, by its name or by the key that it is stored under.
@@ -101,7 +101,7 @@ class Interpreter:
     def __call__(self, node: Any, key: Any = None) -> Any:
         if isinstance(node, type):
             return self._class(node.name, key)  # type: ignore[attr-defined]
-        if not isinstance(node, Record | dict | list | tuple | set | frozenset):
+        if not isinstance(node, Call | dict | list | tuple | set | frozenset):
             return node
         if id(node) not in self._done:
             self._done[id(node)] = (node, self._value(node, key))
@@ -118,7 +118,7 @@ class Interpreter:
     def _value(self, node: Any, key: Any) -> Any:
         if isinstance(node, dict):
             return {self(name): self(value, name) for name, value in node.items()}
-        if not isinstance(node, Record):
+        if not isinstance(node, Call):
             return type(node)(map(self, node))
         (module, name), (arguments, state, items) = type(node).name, vars(node).values()
         library = module.partition(".")[0]
@@ -189,7 +189,7 @@ class Interpreter:
         return known.number_type(self(node).str)
 
 
-def torch_records(archive: zipfile.ZipFile) -> tuple[Any, Callable[[str], bytes]]:
-    """What `torch.save` wrote, as records, and the bytes of its tensors by key."""
+def torch_calls(archive: zipfile.ZipFile) -> tuple[Any, Callable[[str], bytes]]:
+    """What `torch.save` wrote, as calls, and the bytes of its tensors by key."""
     folder = archive.namelist()[0].partition("/")[0]
-    return records_of(archive.read(f"{folder}/data.pkl")), lambda key: archive.read(f"{folder}/data/{key}")
+    return calls_in(archive.read(f"{folder}/data.pkl")), lambda key: archive.read(f"{folder}/data/{key}")

@@ -16,7 +16,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq
 
 from sb3_ac_family.files import known
-from sb3_ac_family.files.pickles import Interpreter, Trusting, records_of
+from sb3_ac_family.files.pickles import Interpreter, Trusting, calls_in
 from sb3_ac_family.maths.arrays import Situations
 
 TYPE, PICKLE = ":type:", ":serialized:"
@@ -196,7 +196,7 @@ class Decoder:
         if self._trusted and not self._replacements:
             return Trusting(io.BytesIO(data)).load()
         try:
-            return Interpreter(self._replacements)(records_of(data), key)
+            return Interpreter(self._replacements)(calls_in(data), key)
         except known.NeedsTrust:
             if not self._trusted:
                 raise

@@ -43,7 +43,7 @@ def read_entry(entry: Mapping[str, Any], algorithm: type, env_id: str) -> dict[s
         if value is None and name in ("monitor_kwargs", "env_kwargs", "noise_type", "clip_range_vf"):
             del read[name]  # The zoo fails on a None here, where it means the same as no key.
             continue
-        with _blaming(name, value):
+        with _naming_key(name, value):
             if name == "env_kwargs":
                 read[name] = read_env_kwargs(env_id, _mapping(value))
             elif name in EXPRESSIONS:
@@ -91,7 +91,7 @@ def check_observations(space: gym.Space) -> None:
 
 
 @contextmanager
-def _blaming(name: str, value: Any) -> Iterator[None]:
+def _naming_key(name: str, value: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # An expression or an import can raise anything.

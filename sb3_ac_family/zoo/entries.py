@@ -10,6 +10,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_ac_family.nets.grids import is_grid
 
 PACKAGE = Path(__file__).parent.parent
+REGISTERED_FILES: dict[str, Path] = {}
+"""The file that `register_algorithm` was given for each key."""
 
 
 def hyperparams_path(key: str) -> Path:
@@ -46,8 +48,9 @@ def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space, 
 
 
 def _is_minigrids(space: spaces.Space) -> bool:
-    """Its mission is text, which no network here reads."""
-    return isinstance(space, spaces.Dict) and type(space.get("mission")).__module__.startswith("minigrid.")
+    """MiniGrid's observation has these three parts. The mission is text, which no network here reads."""
+    has_parts = isinstance(space, spaces.Dict) and space.keys() == {"image", "direction", "mission"}
+    return has_parts and space["mission"].shape is None  # type: ignore[index]
 
 
 def _is_vector(space: spaces.Space) -> bool:

@@ -88,7 +88,7 @@ def interpret(name: str, value: Any, parameter: Parameter | None = None) -> Any:
         if re.fullmatch(PADDED, text):
             return text if "str" in types else int(text)
         if re.fullmatch(DOTTED, text):
-            # Without a type to go by, only needless zeros are a sign of thousands.
+            # For a parameter of unknown type, 1.125 is a decimal, but the zeros of 1.500 suggest thousands.
             if "float" not in types and ("int" in types or text.endswith("00")):
                 raise ValueError(f"{name} is {text}. Write {float(text):g} or {text.replace('.', '')}, as you mean it.")
             return float(text)

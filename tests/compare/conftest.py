@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sb3_ac_family.compare import sources
+from sb3_ac_family.compare.provenance import modules
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +17,8 @@ def own_search_path(monkeypatch):
 def releases_of_format_1(monkeypatch):
     """The releases that the stored folder was written with, as if they were installed. A test may change them."""
     record = next(Path(__file__).parent.glob("format_1/**/run.json"))
-    releases = sources.releases(json.loads(record.read_bytes())["versions"])
-    release = sources._release
-    monkeypatch.setattr(sources, "installed_releases", lambda: dict(releases))
-    monkeypatch.setattr(sources, "_release", lambda name: releases.get(name) or release(name))
+    releases = modules.releases(json.loads(record.read_bytes())["versions"])
+    release = modules._release
+    monkeypatch.setattr(modules, "installed_releases", lambda: dict(releases))
+    monkeypatch.setattr(modules, "_release", lambda name: releases.get(name) or release(name))
     return releases

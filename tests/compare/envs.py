@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ac_family.compare.settings import SEEDS_PER_RUN
+from sb3_ac_family.compare.experiments import SEEDS_PER_RUN
 
 reset_seeds = []
 

@@ -8,9 +8,8 @@ from pathlib import Path
 import psutil
 
 from sb3_ac_family.compare import Variant, store
-from sb3_ac_family.compare.plan import Options, plan_experiments
-from sb3_ac_family.compare.process import Outcome
-from sb3_ac_family.compare.settings import Experiment, Run, Task
+from sb3_ac_family.compare.experiments import Experiment, Outcome, Run, Task
+from sb3_ac_family.compare.planning.plan import Options, plan_experiments
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = "tests.compare.envs"

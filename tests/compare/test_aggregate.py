@@ -6,8 +6,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.compare_aggregate import coverage
-from sb3_ac_family.compare import ComparisonError, aggregate, read_results, stratified
-from sb3_ac_family.compare.stratified import Strata
+from sb3_ac_family.compare import ComparisonError, aggregate, read_results
+from sb3_ac_family.compare.analysis import stratified
+from sb3_ac_family.compare.analysis.stratified import Strata
 from tests.compare.helpers import store_scores
 
 SCALES = {"A-v0": (0, 10), "B-v0": (-100, 100)}

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import linecache
 import runpy
 import shutil
 import subprocess
@@ -12,14 +13,17 @@ import gymnasium as gym
 import pandas as pd
 import psutil
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ac_family.compare import Variant, compare, local, read_results, sources, store, summarize, write_report
-from sb3_ac_family.compare.code import task_code
-from sb3_ac_family.compare.process import Outcome
-from sb3_ac_family.compare.results import load
-from sb3_ac_family.compare.settings import Run
-from sb3_ac_family.compare.training import train
+from sb3_ac_family.compare import ComparisonError, Variant, compare, read_results, store, summarize, write_report
+from sb3_ac_family.compare.analysis.results import load
+from sb3_ac_family.compare.experiments import Outcome, Run, to_json
+from sb3_ac_family.compare.provenance import modules
+from sb3_ac_family.compare.provenance.code import task_code
+from sb3_ac_family.compare.running import local
+from sb3_ac_family.compare.running.training import train
 from tests.compare.helpers import contents, plan, store_scores
 
 FORMAT_1, FORMAT_2 = (Path(__file__).parent / f"format_{version}" for version in (1, 2))
@@ -52,13 +56,15 @@ class Shop(gym.Env):
 SCRIPT = """
 import gymnasium as gym
 import numpy as np
-from sb3_ac_family.compare.code import task_code
+from sb3_ac_family.compare.provenance.code import algorithm_code, task_code
+from sb3_ac_family import NPG
 
+ACTIONS = {"a", "b", 0, 1}
 PRICES = np.array([1.0, 2.0])
 SEEDS = 5
 
 def pay(action):
-    return PRICES[action] if action in {"a", "b", 0, 1} else 0
+    return PRICES[action] if action in ACTIONS else 0
 
 class Shop(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
@@ -71,7 +77,11 @@ class Shop(gym.Env):
         super().close()
         return 0, pay(action), True, False, {}
 
+class Mine(NPG):
+    gamma: float = 0.9
+
 version = task_code(gym.envs.registration.EnvSpec("Shop-v0", Shop), {}).versions
+version["algorithm"] = algorithm_code(Mine, {}).versions["script"]
 print(version)
 """
 
@@ -88,7 +98,7 @@ def edit(tmp_path, monkeypatch):
 
     def forget():
         gym.registry.pop("Shop-v0", None)
-        sources._check_source.cache_clear()
+        modules._check_source.cache_clear()
         for name in [name for name in sys.modules if name.split(".")[0].split("_")[0] == "own"]:
             del sys.modules[name]
 
@@ -167,8 +177,81 @@ def test_an_env_of_a_script_is_known_by_its_own_code(tmp_path):
         return runpy.run_path(str(tmp_path / "script.py"), run_name="__main__")["version"]
 
     edits = [("2.0", "3.0"), ("else 0", "else -1"), ("return 7", "return 8"), ("Discrete(2)", "Discrete(3)")]
-    assert len({str(version(*change)) for change in [(), *edits]}) == 5
+    edits += [("0.9", "0.8")]
+    assert len({str(version(*change)) for change in [(), *edits]}) == 6
     assert version() == version("SEEDS = 5", "\n\nSEEDS = 10")
+
+
+def run_cells(monkeypatch, *cells):
+    """A notebook has no file, and keeps the text of its cells in `linecache`. Returns its variables."""
+    variables = {"__name__": "__main__"}
+    for number, cell in enumerate(cells):
+        name = f"<cell {number}>"
+        monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name))
+        exec(compile(cell, name, "exec"), variables)
+    return variables
+
+
+def code_in_cells(monkeypatch, *cells):
+    return task_code(EnvSpec("Shop-v0", run_cells(monkeypatch, *cells)["Shop"]), {}).versions
+
+
+NOTEBOOK = [
+    "import functools, gymnasium as gym\nfrom dataclasses import dataclass, field\nseed = 0",
+    "@dataclass\nclass Rules:\n    bonus: float = 0.5\n    days: list = field(default_factory=set)",
+    "rules = Rules(bonus=1.5)",
+    "class Base(gym.Env):\n    limit: int = 7",
+    "class Shop(Base):\n    price = 2\n    def reset(self, seed=None):\n        return rules.bonus * 3, seed",
+]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changes"),
+    [
+        ("* 3", "* 4", True),
+        ("1.5", "2.5", True),
+        ("= 7", "= 8", True),
+        ("=set", "=list", True),
+        ("* 3, seed", "* 3, seed\nShop.price = 3", True),
+        ("* 3, seed", "*3, seed  # Per day.", False),
+        ("seed = 0", "seed = 1", False),
+        # What Python 3.14 adds to a class once its annotations have been read.
+        ("= 7", "= 7\nBase.__annotations_cache__ = {'limit': int}", False),
+    ],
+)
+def test_an_env_of_a_notebook_is_known_by_its_source_and_the_values_that_it_names(monkeypatch, old, new, changes):
+    edited = [cell.replace(old, new) for cell in NOTEBOOK]
+    assert edited != NOTEBOOK
+    assert (code_in_cells(monkeypatch, *NOTEBOOK) != code_in_cells(monkeypatch, *edited)) == changes
+
+
+def test_functions_and_objects_among_the_settings_are_told_apart(monkeypatch):
+    def setting(cell):
+        return to_json(run_cells(monkeypatch, *NOTEBOOK[:2], cell)["value"])
+
+    values = ["lambda x: x", "lambda x: -x", "lambda x, k=seed: k", "lambda x, k=2: k", "Rules(1)", "Rules(2)"]
+    values += [f"functools.partial(lambda x, k: k, k={k})" for k in (1, 2)]
+    values += [f"[lambda: 1, lambda: 2][{index}]" for index in (0, 1)]
+    assert len({setting(f"value = {value}") for value in values * 2}) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("def make(size):\n    return lambda: size\nShop = make(3)", "uses size from the function that defines it"),
+        ("exec('class Shop:\\n def step(self): ...')", "The source text of Shop.step cannot be found"),
+    ],
+)
+def test_code_that_its_source_text_does_not_determine_is_refused(monkeypatch, cell, message):
+    with pytest.raises(ComparisonError, match=message):
+        code_in_cells(monkeypatch, cell)
+
+
+def test_the_hashes_in_stored_runs_still_match():
+    """These two were computed by the release that wrote format 2."""
+    spec = EnvSpec("Own-v0", "gymnasium.envs.toy_text:TaxiEnv", max_episode_steps=9, kwargs={"a": [1, (2.5, "b")]})
+    assert task_code(spec, {}).versions["registration"] == "73732b09b1c5"
+    assert to_json(LinearSchedule(1, 0, 1)) == "LinearSchedule #ffafe3b346de"
 
 
 def test_the_version_of_a_script_is_the_same_in_every_process(tmp_path, monkeypatch):
@@ -191,12 +274,12 @@ def test_a_package_installed_from_a_folder_changes_without_a_new_version(tmp_pat
     (info := tmp_path / "own_lab-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: own-lab\nVersion: 1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert sources._release("own-lab") == "1.0"
+    assert modules._release("own-lab") == "1.0"
     (info / "direct_url.json").write_text("{}")
     found = set()
     for content in "ab":
         (info / "RECORD").write_text(f"own_lab.py,sha256={content},1\n")
-        found.add(sources._release("own-lab"))
+        found.add(modules._release("own-lab"))
     assert len(found) == 2
 
 

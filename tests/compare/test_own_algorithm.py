@@ -11,9 +11,10 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3 import A2C
 
 from sb3_ac_family.cli import main
-from sb3_ac_family.compare import ComparisonError, Variant, catalogue, read_results
-from sb3_ac_family.compare.report import _enjoy_command
-from sb3_ac_family.compare.results import load
+from sb3_ac_family.compare import ComparisonError, Variant, read_results
+from sb3_ac_family.compare.analysis.results import load
+from sb3_ac_family.compare.planning import catalogue
+from sb3_ac_family.compare.reporting.report import _enjoy_command
 from sb3_ac_family.zoo import ZooAlgorithm, register_algorithm, registration
 from tests.compare.helpers import PROBE, ROOT, plan
 
@@ -44,12 +45,11 @@ print(done.n_trained, done.failures)
 def entries(tmp_path, monkeypatch):
     """A user's file, in a zoo that forgets the test's algorithms afterwards."""
     known = catalogue.algorithms()
-    monkeypatch.setattr(registration, "_files", dict(registration._files))
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yml").write_text(ENTRIES)
     yield tmp_path / "mine.yml"
     for key in set(ALGOS) - set(known):
-        del ALGOS[key]
+        del ALGOS[key], registration.REGISTERED_FILES[key]
 
 
 def new_class():
@@ -60,7 +60,8 @@ def new_class():
 
 def test_classes_of_a_module_and_of_a_script_train_and_are_stored(entries):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")])}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+    entries.with_name("script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py"], env=environment, capture_output=True, text=True)
     failure = {f"frail on {PROBE}, seed 0": "AssertionError: my own rule ran"}
     assert done.stdout.splitlines() == [f"2 {failure}"], done.stderr
     folder = read_results("out").set_index("algo")["folder"]["mine"]

@@ -12,8 +12,8 @@ from matplotlib.text import Text
 
 from sb3_ac_family.cli import main
 from sb3_ac_family.compare import aggregate, plot_aggregate, read_results, summarize, write_report
-from sb3_ac_family.compare.drawing import styles_of
-from sb3_ac_family.compare.latex import summary_tex
+from sb3_ac_family.compare.reporting.drawing import styles_of
+from sb3_ac_family.compare.reporting.latex import summary_tex
 from tests.compare.helpers import store_scores
 from tests.compare.test_report import Page
 

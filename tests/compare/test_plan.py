@@ -4,9 +4,9 @@ from gymnasium import spaces
 from rl_zoo3.utils import ALGOS
 
 from sb3_ac_family.cli import main, parse_pairs
-from sb3_ac_family.compare import ComparisonError, Variant, catalogue, compare, store
-from sb3_ac_family.compare.rehearsal import check_runs_start
-from sb3_ac_family.compare.settings import Run
+from sb3_ac_family.compare import ComparisonError, Variant, compare, store
+from sb3_ac_family.compare.planning import catalogue
+from sb3_ac_family.compare.running.dry_run import check_experiments_start
 from tests.compare.helpers import PROBE, plan
 
 FILE = "CartPole-v1:\n  policy: MlpPolicy\n  learning_rate: 0.001\n  n_steps: 100\n"
@@ -141,7 +141,7 @@ def test_only_an_untuned_entry_is_noted():
 @pytest.mark.parametrize(("env", "change"), [("lab/DictProbe-v2", "MultiInputPolicy"), ("Blackjack-v1", "Flatten")])
 def test_a_built_in_default_entry_is_fitted_to_the_observations(env, change):
     experiments = plan("trpo", "ppo", env=env)
-    check_runs_start([Run(experiment, 0) for experiment in experiments])
+    check_experiments_start(experiments)
     assert all(change in experiment.notes[-1] for experiment in experiments)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from sb3_ac_family.cli import main
 from sb3_ac_family.compare import ComparisonError, write_report
-from sb3_ac_family.compare.reference import bounds_of, read_reference
+from sb3_ac_family.compare.analysis.reference import bounds_of, read_reference
 from tests.compare.helpers import contents, store_scores
 
 FILE = "env,low,high\nA-v0,-280.5,12135\nB-v0,0,0.744\n"

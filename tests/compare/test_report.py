@@ -21,8 +21,8 @@ from sb3_ac_family.compare import (
     summarize,
     write_report,
 )
-from sb3_ac_family.compare.results import load, to_frame
-from sb3_ac_family.compare.sections import build_sections
+from sb3_ac_family.compare.analysis.results import load, to_frame
+from sb3_ac_family.compare.reporting.sections import build_sections
 from tests.compare.helpers import contents, store_scores
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -45,7 +45,7 @@ class Page(HTMLParser):
 
 def section(folder):
     records = load(folder)
-    (only,) = build_sections(records, to_frame(records))
+    (only,) = build_sections(records, to_frame(records), summarize(to_frame(records)))
     return only
 
 

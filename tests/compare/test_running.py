@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -13,7 +14,8 @@ import psutil
 import pytest
 
 from sb3_ac_family.cli import main
-from sb3_ac_family.compare import ComparisonError, Variant, compare, local, read_results, store
+from sb3_ac_family.compare import ComparisonError, Variant, compare, read_results, store
+from sb3_ac_family.compare.running import local
 from tests.compare.envs import Probe
 from tests.compare.helpers import PACKAGE, ROOT, SMALL, contents, has_ended, plan, script, wait_until
 
@@ -53,7 +55,7 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
             wait_until(lambda: list(output.glob("runs/*/a2c/*_1")))
             assert not listening_hosts(psutil.Process(first.pid), psutil.Process(trainer))
             with pytest.raises(ComparisonError, match="Another command is training"):
-                store.claim(output, plan("a2c", env=TROUBLED, env_kwargs={"gate": str(gate)})).__enter__()
+                store.lock(output, plan("a2c", env=TROUBLED, env_kwargs={"gate": str(gate)})).__enter__()
             os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
             assert b"Traceback" not in first.communicate(timeout=180)[1]
             assert first.returncode == 130
@@ -81,6 +83,47 @@ def test_ctrl_c_loses_nothing_and_later_commands_add_only_what_is_missing(tmp_pa
 
     monkeypatch.delattr(local, "execute")
     assert main(words) == 0
+
+
+def test_a_run_does_not_read_its_input_and_ends_when_the_command_is_killed(tmp_path):
+    """The command has no Dask, as after a plain install."""
+    (gate := tmp_path / "gate").touch()
+    program = "import sys; sys.modules.update(dask=None, distributed=None); from sb3_ac_family.cli import main; main()"
+    words = ["compare", "--algos", "a2c", "--envs", TROUBLED, "--env-kwargs", f"gate:{str(gate)!r}", *SMALL]
+    words += ["--first-seed", "1", "--seeds", "1", "-o", str(tmp_path / "out")]
+    environment = {**ENVIRONMENT, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", program, *words], env=environment, stdin=subprocess.PIPE) as command:
+        try:
+            trainer = waiting_pid(gate)
+            assert sys.platform != "linux" or os.readlink(f"/proc/{trainer}/fd/0") == os.devnull
+        finally:
+            command.kill()
+        wait_until(lambda: has_ended(trainer))  # Even while nothing has collected the command's exit status.
+    assert not list(tmp_path.glob("sb3-ac-*"))
+
+
+def test_a_scheduler_without_dask_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(ComparisonError, match=r"pip install 'sb3-ac-family\[cluster\]'"):
+        compare("a2c", "CartPole-v1", output=tmp_path, scheduler="not an address")
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_the_default_number_of_jobs_keeps_to_a_containers_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(8), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert local.usable_cores(tmp_path) == cores
 
 
 def test_a_users_cluster_needs_no_shared_disk_survives_a_lost_worker_and_heeds_ctrl_c(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sb3_ac_family.compare.statistics import estimate, interquartile_mean, p_value, probability_of_improvement
+from sb3_ac_family.compare.analysis.statistics import estimate, interquartile_mean, p_value, probability_of_improvement
 
 
 def test_interquartile_mean_drops_a_quarter_at_each_end():

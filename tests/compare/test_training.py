@@ -16,10 +16,10 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_ac_family.compare import ComparisonError, Variant, snapshots, store
-from sb3_ac_family.compare.process import Outcome
-from sb3_ac_family.compare.settings import FIRST_EVALUATION_SEED, Run
-from sb3_ac_family.compare.training import train
+from sb3_ac_family.compare import ComparisonError, Variant, store
+from sb3_ac_family.compare.experiments import FIRST_EVALUATION_SEED, Outcome, Run
+from sb3_ac_family.compare.running import snapshots
+from sb3_ac_family.compare.running.training import train
 from sb3_ac_family.zoo import ZooAlgorithm, register_algorithm, registration
 from tests.compare import envs
 from tests.compare.helpers import PACKAGE, PROBE, plan
@@ -190,7 +190,7 @@ def test_a_run_knows_that_it_ignored_masks(run, algo, env, ignores):
 
 
 def test_maskable_ppo_learns_exactly_as_sb3_contribs_own_class_which_gets_its_masks_too(run, monkeypatch):
-    monkeypatch.setattr(registration, "_files", dict(registration._files))
+    monkeypatch.setitem(registration.REGISTERED_FILES, "plain", None)
     monkeypatch.setitem(ALGOS, "plain", MaskablePPO)
     register_algorithm("plain", ZooAlgorithm(MaskablePPO), registration.built_in_file("ppo"))
     ours, plain = (run(algo, TINY_PPO, env="lab/MasksByMethod-v2") for algo in ("ppo_mask", "plain"))

@@ -12,11 +12,13 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_ac_family.cli import main, parse_pairs
-from sb3_ac_family.compare import ComparisonError, Variant, catalogue, process
-from sb3_ac_family.compare.hyperparams import read_entries
-from sb3_ac_family.compare.rehearsal import check_runs_start
-from sb3_ac_family.compare.settings import Run
-from sb3_ac_family.compare.training import train
+from sb3_ac_family.compare import ComparisonError, Variant
+from sb3_ac_family.compare.experiments import Run
+from sb3_ac_family.compare.planning import catalogue
+from sb3_ac_family.compare.planning.hyperparams import read_entries
+from sb3_ac_family.compare.running import process
+from sb3_ac_family.compare.running.dry_run import check_experiments_start
+from sb3_ac_family.compare.running.training import train
 from sb3_ac_family.zoo.values import interpret_all, parameters_of
 from tests.compare import envs
 from tests.compare.helpers import plan
@@ -29,7 +31,7 @@ def lake(*pairs):
 def from_lines(tmp_path, lines, algo="a2c", env="CartPole-v1"):
     (tmp_path / "mine.yml").write_text(f"default:\n  policy: MlpPolicy\n  {lines}\n")
     (experiment,) = plan(Variant(algo, algo, conf=tmp_path / "mine.yml"), env=env)
-    check_runs_start([Run(experiment, 0)])
+    check_experiments_start([experiment])
     return experiment
 
 

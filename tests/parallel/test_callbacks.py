@@ -22,7 +22,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_ac_family import A3C, RecordLog
-from sb3_ac_family.compare.snapshots import Snapshots
+from sb3_ac_family.compare.running.snapshots import Snapshots
 from tests.parallel.helpers import Signed, Watcher, a3c, at_call, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, leaves, same, weights
 

@@ -9,12 +9,12 @@ import pytest
 import torch as th
 import yaml
 from gymnasium import spaces
-from rl_zoo3 import exp_manager
+from rl_zoo3 import exp_manager, utils
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
 
 from sb3_ac_family import register
-from sb3_ac_family.zoo import ALGORITHMS
+from sb3_ac_family.zoo import ALGORITHMS, wrappers
 from sb3_ac_family.zoo.entries import hyperparams_path
 from tests.masks.tasks import Masked
 from tests.probes import Probe
@@ -103,6 +103,11 @@ def test_training_and_enjoying_keep_to_masks_and_trust_the_run_folder(tmp_path, 
         runpy.run_module(f"rl_zoo3.{module}", run_name="__main__")
     assert (tmp_path / "logs" / "npg" / "Own-v0_2" / "Own-v0.zip").exists()
 
+    _, path, _ = utils.get_model_path(1, "logs", "npg", exp_manager.EnvironmentName(spec.id))
+    for given, options in [(str(path), {}), (path, {"trusted": False})]:
+        with pytest.raises(ValueError, match="trusted=True"):
+            ALGOS["npg"].load(given, **options)
+
 
 def test_conf_and_params_win(tmp_path):
     (tmp_path / "npg.yml").write_text("CartPole-v1: {policy: MlpPolicy, n_timesteps: 1, gamma: 0.5, cg_max_steps: 3}")
@@ -125,6 +130,7 @@ def test_the_zoos_own_algorithms_read_what_they_did(key, tmp_path):
 
 def test_moved_internals_are_named(monkeypatch):
     monkeypatch.delattr(exp_manager.ExperimentManager, "read_hyperparameters")
+    monkeypatch.setattr(wrappers, "install", wrappers.install.__wrapped__)
     with pytest.raises(RuntimeError, match=r"internals.*read_hyperparameters"):
         register()
 

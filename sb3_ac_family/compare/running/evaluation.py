@@ -1,0 +1,44 @@
+"""Scoring a policy on episodes that are the same for every algorithm."""
+
+import numpy as np
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ac_family.compare.experiments import FIRST_EVALUATION_SEED, Task
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.experience.masks import attached_masks
+from sb3_ac_family.mdp.policies import takes_masks
+
+
+def play_episodes(model: PolicyPredictor, env: VecEnv, task: Task, *, by_lives: bool = False) -> np.ndarray:
+    """Play the task's episodes, each from a seed of its own, and return a row of returns and a row of lengths.
+
+    SB3's `evaluate_policy` seeds only an env's first episode, so later starts would depend on the policy.
+
+    Args:
+        by_lives: The env's wrappers report an end at each lost life, while the episode goes on (Atari).
+    """
+    rounds = [_play_round(model, env, task, first, by_lives) for first in range(0, task.eval_episodes, env.num_envs)]
+    return np.hstack(rounds)[:, : task.eval_episodes]
+
+
+def _play_round(model: PolicyPredictor, env: VecEnv, task: Task, first: int, by_lives: bool) -> np.ndarray:
+    env.seed(FIRST_EVALUATION_SEED + first)
+    observations, state = env.reset(), None
+    returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
+    dones = np.ones(env.num_envs, dtype=bool)
+    playing = first + np.arange(env.num_envs) < task.eval_episodes
+    # This package's models read the attached masks themselves.
+    is_masked = takes_masks(model) and not isinstance(model, FamilyAlgorithm)
+    while playing.any():
+        masks = {"action_masks": attached_masks(observations)} if is_masked else {}
+        actions, state = model.predict(observations, state, dones, task.deterministic, **masks)  # type: ignore[arg-type]
+        observations, rewards, dones, infos = env.step(actions)
+        returns[playing] += rewards[playing]
+        lengths[playing] += 1
+        for index in np.flatnonzero(playing & dones):
+            # Monitor sits inside the entry's wrappers, so its totals are in the env's own rewards and steps.
+            if totals := infos[index].get("episode"):
+                returns[index], lengths[index] = totals["r"], totals["l"]
+            playing[index] = by_lives and not totals
+    return np.array([returns, lengths])
