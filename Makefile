@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-slow check docs results
+.PHONY: demo test test-slow test-versions check docs results
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/npg_cartpole.py
@@ -14,6 +14,27 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m slow
+
+# Needs micromamba. conda-forge's newest torch may lack a build for the newest Python, so each has an environment.
+ENVS ?= .cache/versions
+VERSIONS ?= oldest newest-python newest-torch
+conda.oldest := python=3.11 pytorch-cpu=2.8
+conda.newest-python := python=3.14 pytorch-cpu
+conda.newest-torch := pytorch-cpu=2.14
+pip.oldest := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+QUICK ?= tests/export tests/inputs tests/saved tests/maths tests/nets tests/batched tests/files/test_safe.py \
+	tests/logs/test_reading.py tests/mdp/test_model_policies.py tests/contract/test_declarations.py tests/contract/test_conventions.py \
+	tests/zoo/test_entries.py tests/compare/test_code.py tests/test_plots.py
+
+test-versions: $(VERSIONS:%=$(ENVS)/%/.installed)
+	failed=; for name in $(VERSIONS); do \
+		echo "$$name:"; PYTHONPATH=$(CURDIR) $(ENVS)/$$name/bin/python -m pytest -q $(QUICK) || failed=1; \
+	done; test -z "$$failed"
+
+$(ENVS)/%/.installed: pyproject.toml
+	test -d $(@D) || micromamba create -q -y -p $(abspath $(@D)) -c conda-forge pip $(conda.$*)
+	$(@D)/bin/python -m pip install -q $(pip.$*) ".[onnx,cluster]" hypothesis onnxruntime pytest
+	touch $@
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

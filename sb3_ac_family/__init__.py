@@ -18,6 +18,7 @@ from sb3_ac_family.algorithms import (
 )
 from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.experience.masks import with_masks
+from sb3_ac_family.inputs.models import restore_normalization
 from sb3_ac_family.logs import evaluate_logged
 from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return
 from sb3_ac_family.nets.features import FourierBasis, TileCoding
@@ -30,5 +31,5 @@ __all__ = [
     "A3C", "NPG", "REINFORCE", "FiniteMDP", "FourierBasis", "GymVecEnv", "MCControl", "MCExploringStarts",
     "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic", "RecordLog",
     "TDLambdaActorCritic", "TabularPolicy", "TileCoding", "envs", "evaluate_logged", "exact_return", "optimal_return",
-    "register", "with_masks",
+    "register", "restore_normalization", "with_masks",
 ]  # fmt: skip

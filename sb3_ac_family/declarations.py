@@ -166,7 +166,7 @@ def _declared_by(cls: type) -> dict[str, Setting | State]:
 
 def _read_body(cls: type, inherited: dict[str, Setting | State]) -> dict[str, Setting | State]:
     own: dict[str, Setting | State] = {}
-    for name, value in vars(cls).items():
+    for name, value in list(vars(cls).items()):  # From Python 3.14, reading the annotations adds an attribute.
         parent = inherited.get(name)
         if isinstance(value, State):
             own[name] = value

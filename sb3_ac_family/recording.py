@@ -17,6 +17,7 @@ from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.tabular import TabularAlgorithm
 from sb3_ac_family.experience.normalization import Normalization, raw_rewards
 from sb3_ac_family.experience.steps import Step
+from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
 from sb3_ac_family.logs import cells
 from sb3_ac_family.maths.arrays import concatenate, on_host
 from sb3_ac_family.policies.tabular import softened
@@ -61,6 +62,7 @@ class RecordLog(BaseCallback):
         model, kind = self.model, type(self.model)
         if not isinstance(model.action_space, MASKABLE):
             raise ValueError(f"RecordLog needs discrete actions, not {model.action_space}.")
+        refuse_gymnasiums_normalizer(model.env, "which keeps no raw observations for RecordLog. Use VecNormalize.")
         is_epsilon_greedy = kind.predict in (DQN.predict, QRDQN.predict) and (
             kind._sample_action is OffPolicyAlgorithm._sample_action
         )

@@ -29,6 +29,7 @@ from sb3_ac_family.envs import GymVecEnv
 from sb3_ac_family.experience.masks import CarriesMasks, attach_masks, pause_masks
 from sb3_ac_family.experience.monitor import BoundedMonitor
 from sb3_ac_family.experience.quick_env import QuickVecEnv
+from sb3_ac_family.inputs.models import require_same_units
 from sb3_ac_family.spaces.observations import parts_of
 from sb3_ac_family.spaces.support import require_actions, require_observations
 
@@ -191,6 +192,10 @@ class Constructed(Saveable):
         simulator = self.env and self.env.unwrapped
         if isinstance(simulator, GymVecEnv) and env is simulator.vector_env:
             env = simulator  # It knows how far the episodes have got.
+        env = self._wrap_env(env, self.verbose)
+        if self.num_timesteps:
+            self._follow_wrappers()
+        require_same_units(self._raw_inputs, env)
         super().set_env(env, force_reset)
         self._reset_marks = None
         self._resume_if_ready()

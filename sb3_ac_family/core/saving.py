@@ -21,11 +21,12 @@ from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, chec
 from sb3_ac_family import checks
 from sb3_ac_family.core.resuming import Resumable, plain
 from sb3_ac_family.declarations import state
-from sb3_ac_family.export.inputs import RawInputs, raw_inputs
 from sb3_ac_family.export.writing import export
 from sb3_ac_family.files import archive, known
 from sb3_ac_family.files.atomic import File
 from sb3_ac_family.files.schedules import tabulate
+from sb3_ac_family.inputs.models import followed, inputs_of, require_same_units
+from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import leaves, n_rows, on_host
 from sb3_ac_family.spaces.observations import parts_of
 
@@ -125,16 +126,11 @@ class Saveable(Resumable):
         return self.n_envs * (self.trajectory.n_steps * is_open + (self._step_under_way is not None))
 
     def _follow_wrappers(self, has_learned: bool = False) -> None:
-        is_unknown = self._raw_inputs is None and self._last_original_obs is None
-        if self.env is not None and (has_learned or is_unknown or self._vec_normalize_env is not None):
-            self._raw_inputs = raw_inputs(self.env)
+        self._raw_inputs = followed(self, has_learned)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the greedy policy, from raw observations to the env's actions, as a `.onnx` or a `.pt2` file."""
-        self._follow_wrappers()
-        if self._last_original_obs is not None and self._raw_inputs is None:
-            raise ValueError("This model learned under VecNormalize. To export it, load it with that as its env.")
-        export(self.policy, self.observation_space, self._raw_inputs or RawInputs(), Path(path))
+        export(self.policy, self.observation_space, inputs_of(self), Path(path))
 
     # Loading
 
@@ -190,6 +186,7 @@ class Saveable(Resumable):
             if env is not None:
                 env = cls._wrap_env(env, data.get("verbose", 0))
                 check_for_correct_spaces(env, data["observation_space"], data["action_space"])
+                require_same_units(data.get("_raw_inputs"), env)
                 data |= {"n_envs": env.num_envs} | ({"_last_obs": None} if force_reset else {})
             if data.get("_last_obs") is not None and n_rows(data["_last_obs"]) != data["n_envs"]:
                 data["_last_obs"] = None
@@ -240,7 +237,10 @@ class Saveable(Resumable):
         with archive.read(load_path_or_dict, "zip", trusted) as file:
             self._require_own(file)
             self._require_same_networks(file)
-            return self._take_parameters(_parameters_in(file), exact_match)
+            learned = file.value("_raw_inputs") if "_raw_inputs" in file.fields else None
+            require_same_units(learned, self.env)
+            self._take_parameters(_parameters_in(file), exact_match)
+            self._raw_inputs = learned
 
     def _require_same_networks(self, file: archive.Reader) -> None:
         """Refuse weights that would fit these networks, and mean something else in them."""

@@ -8,7 +8,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_ac_family.export.inputs import RawInputs
+from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import leaves, map_arrays
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.tabular import TabularPolicy

@@ -10,8 +10,8 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ac_family.export.graph import Greedy
-from sb3_ac_family.export.inputs import RawInputs
 from sb3_ac_family.files.atomic import atomic_write
+from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import map_arrays
 from sb3_ac_family.spaces.observations import parts_of
 
@@ -22,8 +22,6 @@ def export(policy: Any, space: spaces.Space, raw: RawInputs, path: Path) -> None
         raise ValueError(f"export writes a file whose name ends in .onnx or .pt2, not {path}")
     if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError('To export ONNX, run: pip install "sb3-ac-family[onnx]". A .pt2 file needs nothing more.')
-    if raw.obstacle:
-        raise ValueError(f"The policy cannot be exported from raw observations, because its env has {raw.obstacle}.")
     graph = Greedy(policy, space, raw).eval()
     observations, named = graph.example()
     batch = th.export.Dim("batch")

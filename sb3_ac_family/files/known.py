@@ -50,12 +50,13 @@ SPACES = {kind.__name__: kind for kind in SPACE_FIELDS}
 MOVED = {
     "core.features": "nets.features",
     "core.policies": "policies.actor_critic",
+    "export.inputs": "inputs.wrappers",
     "pathwise.policies": "policies.pathwise",
     "pathwise.scaling": "nets.units",
     "policy_gradient.q_policy": "policies.action_values",
     "tabular.policy": "policies.tabular",
 }
-"""The modules of this package that format 1 files name, and where their classes are now."""
+"""The modules of this package that earlier files name, and where their classes are now."""
 _TOKENS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 

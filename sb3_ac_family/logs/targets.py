@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from sb3_ac_family.experience.normalization import Normalization
+from sb3_ac_family.inputs.models import inputs_of
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log
 from sb3_ac_family.mdp.indexing import ObservationIndex
@@ -59,18 +59,17 @@ def given_q(q_values: Any, log: Log, observation_space: spaces.Space | None, n_a
 
 
 def _of_model(model: Any, log: Log, deterministic: bool) -> np.ndarray:
-    batch, normalizer = cells.shaped(log.observations, model.observation_space), None
+    batch, inputs = cells.shaped(log.observations, model.observation_space), inputs_of(model)
     if isinstance(model.observation_space, spaces.Discrete):
         log.entries(ObservationIndex(model.observation_space))  # SB3 would fail inside torch.
-    if getattr(model, "_vec_normalize_env", None) is not None:
-        normalizer = Normalization(model.env, model._vec_normalize_env)
     size, found = max(1, min(MODEL_ROWS, MODEL_NUMBERS // sum(part[0].size for part in cells.parts(batch)))), []
     for first in range(0, log.n_states, size):
         rows = slice(first, first + size)
         observations = cells.mapped(lambda part, rows=rows: part[rows], batch)  # type: ignore[misc]
-        observations = normalizer.normalize_obs(observations) if normalizer else observations
         masks = None if log.masks is None else log.masks[rows]
-        found.append(model_probabilities(model, observations, model.action_space, deterministic, masks))
+        found.append(
+            model_probabilities(model, inputs.normalize(observations), model.action_space, deterministic, masks)
+        )
     return np.vstack(found)
 
 

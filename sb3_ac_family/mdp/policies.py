@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_ac_family.inputs.models import inputs_of, observes
 from sb3_ac_family.mdp.indexing import ObservationIndex
 
 #: A table of probabilities or of actions, a function of one observation, a model, or None for the uniform policy.
@@ -57,23 +58,21 @@ def model_table(
     name: str = "policy",
 ) -> np.ndarray:
     """A model's probabilities at these cells. It may have been trained behind `FlattenObservation`."""
-    is_flat = model.observation_space != index.space
-    if model.action_space != actions or (is_flat and model.observation_space != spaces.flatten_space(index.space)):
+    is_flat = not observes(model, index.space)
+    if model.action_space != actions or (is_flat and not observes(model, spaces.flatten_space(index.space))):
         raise ValueError(
             f"{name} is a model that observes {model.observation_space} and acts in {model.action_space}, "
             f"but the task has {index.space} and {actions}."
         )
-    blocks = []
+    blocks, inputs = [], inputs_of(model)
     for first in range(0, len(cells), MODEL_ROWS):
         rows = slice(first, first + MODEL_ROWS)
         if is_flat:
             observations = np.array([spaces.flatten(index.space, one) for one in index.each(cells[rows])])
         else:
             observations = index.batch(cells[rows])
-        if (normalizer := getattr(model, "_vec_normalize_env", None)) is not None:
-            observations = normalizer.normalize_obs(observations)
         allowed = None if masks is None else (masks[rows] != 0) | ~np.any(masks[rows], axis=1, keepdims=True)
-        blocks.append(model_probabilities(model, observations, actions, deterministic, allowed))
+        blocks.append(model_probabilities(model, inputs.normalize(observations), actions, deterministic, allowed))
     return np.vstack(blocks)
 
 

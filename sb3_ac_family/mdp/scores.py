@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from scipy import optimize
 
+from sb3_ac_family.inputs.models import observes
 from sb3_ac_family.mdp.finite import FiniteMDP
 from sb3_ac_family.mdp.gymnasium_models import NoExactModelError, describe
 from sb3_ac_family.mdp.solver import NeverEndsError
@@ -27,7 +28,7 @@ def exact_return(model: Any, env: Any, *, deterministic: bool = True) -> float:
     fields, flattened = describe(env)
     mdp = FiniteMDP(**fields)
     shown = spaces.flatten_space(mdp.observation_space) if flattened else mdp.observation_space
-    if (model.observation_space, model.action_space) != (shown, mdp.action_space):
+    if model.action_space != mdp.action_space or not observes(model, shown):
         raise ValueError(
             f"The model observes {model.observation_space} and acts in {model.action_space}, "
             f"but the env has {shown} and {mdp.action_space}. Pass the env that the model was trained on."

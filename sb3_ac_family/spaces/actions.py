@@ -68,7 +68,7 @@ class ActionCodec:
         """What the env executes, as a new array."""
         actions = self.unclipped(choices) if self._moves or self.has_bins else choices
         if not isinstance(actions, np.ndarray):
-            dtype = th.from_numpy(np.zeros(0, self.space.dtype)).dtype
+            dtype = getattr(th, np.dtype(self.space.dtype).name)
             if self.is_box:
                 actions = actions.double() if dtype is th.float64 else actions
                 actions = actions.clamp(like(self.low, actions), like(self.high, actions))

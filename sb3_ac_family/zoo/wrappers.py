@@ -19,6 +19,7 @@ from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.envs.time_limit import limited_for_evaluation
 from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.files.archive import TrustedPath
+from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_observations
 from sb3_ac_family.zoo.maskable import MaskablePPO, MasksByMethod
@@ -124,6 +125,7 @@ def create_envs(original: Original, manager: Any, n_envs: int, eval_env: bool = 
         # After the entry's wrappers, so that a limit among those is the one that holds.
         manager.env_wrapper = lambda env: limited_for_evaluation(wrap(env))
     env = original(manager, n_envs, eval_env, no_log)
+    refuse_unshared_statistics(env)
     # To copy VecNormalize's statistics, EvalCallback needs the same wrappers on its env as on the model's.
     return MasksByMethod(env) if issubclass(ALGOS[manager.algo], MaskablePPO) else env
 

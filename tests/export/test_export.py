@@ -132,7 +132,7 @@ def test_refusals(tmp_path, monkeypatch):
         Path(__file__).parents[1] / "saved" / "format_1" / "NPG.zip",
         custom_objects={"_last_original_obs": np.zeros((1, 3))},
     )
-    with pytest.raises(ValueError, match="learned under VecNormalize"):
+    with pytest.raises(ValueError, match="may have learned under VecNormalize"):
         first_release.export(tmp_path / "policy.pt2")
     monkeypatch.setattr(writing, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r"sb3-ac-family\[onnx\]"):

@@ -27,6 +27,7 @@ from sb3_ac_family.compare.provenance.modules import refuse_other_sources, versi
 from sb3_ac_family.compare.running.evaluation import play_episodes
 from sb3_ac_family.compare.running.snapshots import Snapshots
 from sb3_ac_family.experience.masks import attached_masks, with_masks
+from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 from sb3_ac_family.mdp.policies import takes_masks
 
@@ -75,6 +76,7 @@ class RunManager(ExperimentManager):
     def build_model(self) -> BaseAlgorithm:
         built = self.setup_experiment()
         assert built is not None
+        refuse_unshared_statistics(built[0].env)
         return built[0]
 
     def evaluation_envs(self) -> VecEnv:

@@ -1,0 +1,1 @@
+"""The normalisation that a model learned under, which gives its inputs their meaning."""
