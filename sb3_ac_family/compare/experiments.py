@@ -98,6 +98,14 @@ class Run:
         """The seed of the model and of its first env."""
         return self.seed * SEEDS_PER_RUN
 
+    @property
+    def evaluation_seed(self) -> int:
+        """The seed of the first evaluation episode, which is the same for every algorithm.
+
+        Each seed has episodes of its own. If all shared them, no interval over seeds would show the luck of that draw.
+        """
+        return FIRST_EVALUATION_SEED + self.seed * self.experiment.task.eval_episodes
+
     def __str__(self) -> str:
         return f"{self.experiment.label} on {self.experiment.task.env}, seed {self.seed}"
 

@@ -75,6 +75,9 @@ def read_hyperparameters(original: Original, manager: Any) -> tuple[dict[str, An
         if changes := {key: value for key, value in fitted.items() if key not in given and value != entry.get(key)}:
             print(f"Changed to suit the observations: {changes}")
         entry |= changes
+    if not manager.eval_env_kwargs:  # The zoo would evaluate on another task. An entry's time limit is for training.
+        manager.eval_env_kwargs = dict(entry.get("env_kwargs", {}))
+        manager.eval_env_kwargs.pop("max_episode_steps", None)
     manager.sb3_ac_entry = deepcopy(entry) if manager.optimize_hyperparameters else dict(entry)
     return entry, OrderedDict(sorted(entry.items()))
 

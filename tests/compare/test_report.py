@@ -78,6 +78,12 @@ def test_a_winner_is_named_only_on_evidence(tmp_path, scores, verdict):
     assert section(tmp_path).verdict.startswith(verdict)
 
 
+@pytest.mark.parametrize("stored", [{}, {"evaluation_seed": 0}])
+def test_only_runs_that_shared_their_episodes_get_a_note_on_that(tmp_path, stored):
+    store_scores(tmp_path, "noisy", LOW, std=20, **stored)
+    assert any("choice of evaluation episodes" in note for note in section(tmp_path).notes) == (not stored)
+
+
 def test_lucky_episodes_make_no_winner_against_the_exact_returns(tmp_path):
     store_scores(tmp_path, "lucky", HIGH, exact_return=1)
     store_scores(tmp_path, "better", LOW, exact_return=2, std=20)

@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from sb3_ac_family.compare import ComparisonError, Variant, store
-from sb3_ac_family.compare.experiments import FIRST_EVALUATION_SEED, Outcome, Run
+from sb3_ac_family.compare.experiments import Outcome, Run
 from sb3_ac_family.compare.running import snapshots
 from sb3_ac_family.compare.running.training import train
 from sb3_ac_family.zoo import ZooAlgorithm, register_algorithm, registration
@@ -78,17 +78,17 @@ def test_no_env_seed_is_shared_between_seeds_or_with_evaluation(run):
         run(hyperparams={"n_envs": 8}, seed=seed, evaluations=1)
         used.append((set(envs.reset_seeds[:8]), set(envs.reset_seeds[8:])))
     (training_0, evaluation_0), (training_1, evaluation_1) = used
-    assert evaluation_0 == evaluation_1
-    assert len(training_0 | training_1 | evaluation_0) == 8 + 8 + 2
+    assert len(training_0 | training_1 | evaluation_0 | evaluation_1) == 8 + 8 + 2 + 2
 
 
-def test_all_runs_play_the_same_episodes_with_the_users_env_arguments(run):
+def test_all_algorithms_play_the_same_episodes_and_each_seed_its_own(run):
     luck_only = {"env_kwargs": {"pay": 0, "noise": 1}, "eval_episodes": 33}
-    first = episodes(run("a2c", {"normalize": True}, **luck_only))
+    first = episodes(run("a2c", {"normalize": True}, seed=3, **luck_only))
     second = episodes(run("dqn", {"buffer_size": 50}, seed=3, **luck_only))
     assert len(set(first[0])) == 33
     np.testing.assert_array_equal(first, second)
     np.testing.assert_array_equal(first[0], first[1])
+    assert not set(first[0]) & set(episodes(run("a2c", seed=4, **luck_only))[0])
 
 
 def test_training_time_leaves_out_evaluation_and_snapshots(run, monkeypatch):
@@ -168,7 +168,7 @@ def test_enjoy_replays_the_scored_episode_of_a_stored_run(run, tmp_path, monkeyp
     store.save(tmp_path, result["run"], Outcome({}, files))
     folder = store.experiment_folder(tmp_path, result["run"].experiment)
     words = f"enjoy --algo a2c --env {PROBE} --gym-packages {PACKAGE} --exp-id 5 --no-render -n 5".split()
-    monkeypatch.setattr(sys, "argv", [*words, "-f", str(folder), "--seed", str(FIRST_EVALUATION_SEED)])
+    monkeypatch.setattr(sys, "argv", [*words, "-f", str(folder), "--seed", str(result["evaluation_seed"])])
     enjoy()
     assert f"Episode Reward: {episodes(result)[-1, 0]:.2f}" in capsys.readouterr().out
 

@@ -81,6 +81,14 @@ def test_where_an_episode_is_cut(manager, env_id, options, length):
     assert evaluate_policy(Idle(), env, 1, return_episode_rewards=True) == ([length], [length])
 
 
+def test_evaluation_is_on_the_entrys_task_with_the_envs_own_limit(manager, tmp_path):
+    entry = "policy: MlpPolicy, n_timesteps: 9, env_kwargs: {map_name: 8x8, max_episode_steps: 7}"
+    (tmp_path / "own.yml").write_text(f"default: {{{entry}}}")
+    made = manager("npg", "FrozenLake-v1", config=str(tmp_path / "own.yml"))
+    for env, limit in [(made.create_envs(1), 7), (made.callbacks[-1].eval_env, 100)]:
+        assert (env.observation_space.n, env.get_attr("spec")[0].max_episode_steps) == (64, limit)
+
+
 def test_a_trial_ends(manager):
     settings = {"n_envs": 1, "n_steps": 16}
     options = {"n_timesteps": 16, "n_eval_episodes": 1, "n_evaluations": 1, "hyperparams": settings}

@@ -144,7 +144,7 @@ def _notes(finished: list[RunRecord]) -> Iterator[str]:
     for note, algos in algos_by_note.items():
         yield f"{', '.join(algos)}: {note}"
 
-    # All runs play the same episodes, so the luck of that draw does not average out over seeds.
+    # Runs without an `evaluation_seed` all played the same episodes, so the luck of that draw does not average out.
     if errors := [error for runs in by_algo.values() if (error := _episode_error(runs)) is not None]:
         yield (
             f"The choice of evaluation episodes adds a standard error of up to {max(errors):.2g}, "
@@ -166,7 +166,7 @@ def _other_code(subject: str, versions: dict[str, str]) -> str:
 
 def _episode_error(runs: list[RunRecord]) -> float | None:
     """The standard error that sampling the episodes adds to a score, if it exceeds that of the mean over seeds."""
-    if len(runs) < MIN_SEEDS:
+    if len(runs) < MIN_SEEDS or all("evaluation_seed" in run for run in runs):
         return None
     means, deviations = ([run["evaluations"][name][-1] for run in runs] for name in ("mean_return", "std_return"))
     error = float(np.mean(deviations) / np.sqrt(runs[0]["settings"]["task"]["eval_episodes"]))

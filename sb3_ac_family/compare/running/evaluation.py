@@ -4,26 +4,28 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family.compare.experiments import FIRST_EVALUATION_SEED, Task
+from sb3_ac_family.compare.experiments import Run
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.mdp.policies import takes_masks
 
 
-def play_episodes(model: PolicyPredictor, env: VecEnv, task: Task, *, by_lives: bool = False) -> np.ndarray:
-    """Play the task's episodes, each from a seed of its own, and return a row of returns and a row of lengths.
+def play_episodes(model: PolicyPredictor, env: VecEnv, run: Run, *, by_lives: bool = False) -> np.ndarray:
+    """Play the run's episodes, each from a seed of its own, and return a row of returns and a row of lengths.
 
     SB3's `evaluate_policy` seeds only an env's first episode, so later starts would depend on the policy.
 
     Args:
         by_lives: The env's wrappers report an end at each lost life, while the episode goes on (Atari).
     """
-    rounds = [_play_round(model, env, task, first, by_lives) for first in range(0, task.eval_episodes, env.num_envs)]
-    return np.hstack(rounds)[:, : task.eval_episodes]
+    n_episodes = run.experiment.task.eval_episodes
+    rounds = [_play_round(model, env, run, first, by_lives) for first in range(0, n_episodes, env.num_envs)]
+    return np.hstack(rounds)[:, :n_episodes]
 
 
-def _play_round(model: PolicyPredictor, env: VecEnv, task: Task, first: int, by_lives: bool) -> np.ndarray:
-    env.seed(FIRST_EVALUATION_SEED + first)
+def _play_round(model: PolicyPredictor, env: VecEnv, run: Run, first: int, by_lives: bool) -> np.ndarray:
+    task = run.experiment.task
+    env.seed(run.evaluation_seed + first)
     observations, state = env.reset(), None
     returns, lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=int)
     dones = np.ones(env.num_envs, dtype=bool)

@@ -22,7 +22,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import zoo
-from sb3_ac_family.compare.experiments import FIRST_EVALUATION_SEED, Run, zoo_program
+from sb3_ac_family.compare.experiments import Run, zoo_program
 from sb3_ac_family.compare.provenance.modules import refuse_other_sources, versions_here
 from sb3_ac_family.compare.running.evaluation import play_episodes
 from sb3_ac_family.compare.running.snapshots import Snapshots
@@ -134,12 +134,12 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
 
         scores = []
         with closing(manager.evaluation_envs()) as env:
-            env.seed(FIRST_EVALUATION_SEED)
+            env.seed(run.evaluation_seed)
             ignores_masks = not takes_masks(model) and attached_masks(env.reset()) is not None
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)
-                set_random_seed(FIRST_EVALUATION_SEED)
-                scores.append(play_episodes(model, env, task, by_lives=manager.is_atari(task.env)))
+                set_random_seed(run.evaluation_seed)
+                scores.append(play_episodes(model, env, run, by_lives=manager.is_atari(task.env)))
     # The last snapshot is in place, so the model that is saved is the one that was scored.
     manager.save_trained_model(model)
     Path(manager.params_path, "command.txt").write_text(manager.zoo_command(), encoding="utf-8")
@@ -151,6 +151,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
     versions = versions_here(experiment.code["task"] | experiment.code["algo"])
     return {
         "versions": {"python": platform.python_version()} | versions,
+        "evaluation_seed": run.evaluation_seed,
         "policy_changed": snapshots.policy_changed,
         "ignores_masks": ignores_masks,
         "exact_return": manager.exact_score(model),
