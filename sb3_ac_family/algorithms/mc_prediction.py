@@ -9,6 +9,7 @@ from sb3_ac_family.core.tabular import Chooser
 from sb3_ac_family.declarations import shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs.reading import Log
+from sb3_ac_family.logs.weights import misweighted
 from sb3_ac_family.policies.tabular import draw
 
 ROUNDING = 0.0051
@@ -33,9 +34,12 @@ class MCPrediction(TabularPrediction, OnPolicy):  # type: ignore[misc]
 
     def _check_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
         super()._check_log(log, entries, choices)
-        allowed = self._given_tables["target_policy"][entries] * (1 if log.masks is None else log.masks)
-        π = (allowed / allowed.sum(axis=1, keepdims=True).clip(1e-300))[log.states, choices]
+        chances = self._chances_in(log, entries)
+        π = chances[log.states, choices]
         advice = "MCPrediction needs a log of target_policy itself. For another policy's, use OffPolicyMCPrediction"
         log.refuse("action", π == 0, f"which target_policy never takes there. {advice}")
         if log.probabilities is not None:
             log.refuse("probability", np.abs(log.probabilities - π) > ROUNDING, f"not target_policy's. {advice}")
+        else:
+            is_odd = misweighted(log, choices, chances).sum(axis=1) > 0
+            log.refuse_states(is_odd, f"at which the actions do not come as often as target_policy's. {advice}")

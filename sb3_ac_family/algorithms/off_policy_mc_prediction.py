@@ -13,6 +13,8 @@ from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
 from sb3_ac_family.declarations import setting, shared_among_envs
 from sb3_ac_family.experience.episodes import Episodes
+from sb3_ac_family.logs.reading import Log
+from sb3_ac_family.logs.weights import misweighted
 from sb3_ac_family.maths.importance import (
     discounting_aware_discounts,
     following,
@@ -101,6 +103,13 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
             self._weights("v").move_toward(self.state_visits(episodes), G, self.step_size, log_W)
             self._weights("q").move_toward(self.pair_visits(episodes), G, self.step_size, q_log_W)
         return super()._keep_books(episodes, log_W) | {"usable_fraction": float(np.mean(q_log_W > -np.inf))}
+
+    def _note_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+        """An action whose weights are wrong counts as one that the behaviour never takes."""
+        super()._note_log(log, entries, choices)
+        chances = self._chances_in(log, entries)
+        states, actions = misweighted(log, choices, chances).nonzero()
+        self.Q.transitions.note_behavior(entries[states] * chances.shape[1] + actions, np.full(len(states), 1e-12))
 
     def _learn_logged(self, episodes: Episodes) -> None:
         self.Q.transitions.note_behavior(self.pairs(episodes), episodes.notes["b"])

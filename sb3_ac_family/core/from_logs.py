@@ -1,5 +1,6 @@
 """Learning from episodes that were played elsewhere."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +13,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from sb3_ac_family.core.tabular import TabularAlgorithm
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs.reading import BLOCK_STEPS, Log, read_log
+from sb3_ac_family.tables.estimates import TOLERATED_BIAS
 
 
 class LearnsFromLogs(TabularAlgorithm):
@@ -53,6 +55,9 @@ class LearnsFromLogs(TabularAlgorithm):
         entries, choices = steps.entries(self.index), steps.choices(self.action_space)
         self._check_log(steps, entries, choices)
         n_episodes, n_steps, progress = len(steps.ends), len(choices), self._current_progress_remaining
+        if steps.is_open.sum() > max(TOLERATED_BIAS * math.sqrt(n_episodes), 1):
+            raise ValueError(f"In the log, {steps.open_episodes()}.")
+        self._note_log(steps, entries, choices)
         steps = _cut(steps, self._longest_return(), self.bootstrap_truncated)
         π, n_seen, n_learned, first = np.zeros(n_steps), 0, 0, 0
         try:
@@ -71,7 +76,9 @@ class LearnsFromLogs(TabularAlgorithm):
                     episodes = steps.episodes(slice(n_learned, n_ended), rows, choices[rows], notes)
                     episodes.observations = entries[episodes.observations]
                     episodes.cut_at = None if episodes.cut_at is None else entries[episodes.cut_at]
-                    self._learn_logged(episodes)
+                    is_open = steps.is_open[n_learned:n_ended]
+                    if ended := episodes.select(~is_open[episodes.number]) if is_open.any() else episodes:
+                        self._learn_logged(ended)
                     n_learned, first = n_ended, rows.stop
         finally:
             self._current_progress_remaining = progress
@@ -85,6 +92,9 @@ class LearnsFromLogs(TabularAlgorithm):
 
     def _check_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
         """Refuse a log that this model cannot learn from. `entries` has each state's place in the tables."""
+
+    def _note_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+        """Keep what the standard errors need to know of a log as a whole."""
 
     def _learn_logged(self, episodes: Episodes) -> None:
         self._learn_from(episodes)
@@ -116,4 +126,4 @@ def _cut(log: Log, longest: int, is_completed: bool) -> Log:
     ends = np.minimum(starts[owners] + (np.arange(len(owners)) - firsts[owners] + 1) * longest - 1, log.ends[owners])
     cut_at, is_inner = log.cut_at[owners], ends < log.ends[owners]
     cut_at[is_inner] = log.states[ends[is_inner] + 1] if is_completed else -1
-    return replace(log, ends=ends, cut_at=cut_at)
+    return replace(log, ends=ends, cut_at=cut_at, is_open=log.is_open[owners] & ~is_inner)

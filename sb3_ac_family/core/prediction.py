@@ -76,9 +76,17 @@ class TabularPrediction(LearnsFromLogs):
     def _target_chances(self, states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         return self.policy.probabilities(states, masks)
 
-    def _check_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+    def _chances_in(self, log: Log, entries: np.ndarray) -> np.ndarray:
+        """π(· | s) for each state of a log, or 0 where its mask allows none of the target's actions."""
         allowed = self._given_tables["target_policy"][entries] * (1 if log.masks is None else log.masks)
-        log.refuse("observation", ~allowed.any(axis=1)[log.states], "for which target_policy has no allowed action")
+        return allowed / allowed.sum(axis=1, keepdims=True).clip(1e-300)
+
+    def _check_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+        is_stuck = self._chances_in(log, entries).sum(axis=1) == 0
+        log.refuse("observation", is_stuck[log.states], "for which target_policy has no allowed action")
+
+    def _note_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
+        self.V.note(n_lost=self.V.ledger.n_lost + log.is_open.sum())
 
     def _updates_commute(self) -> bool:
         return not callable(self.learning_rate)

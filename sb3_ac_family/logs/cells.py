@@ -129,6 +129,11 @@ def flat(batch: Batch) -> np.ndarray:
     return matrices[0] if len(matrices) == 1 else np.hstack(matrices)
 
 
+def thinned(matrix: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the columns, evenly spaced."""
+    return matrix[:, :: -(-matrix.shape[1] // most)]
+
+
 def each(batch: Batch, as_lists: bool = False) -> Iterator[Any]:
     """The cells of a batch. With `as_lists`, vectors are lists, which `to_csv` writes with all their digits."""
     if isinstance(batch, dict):

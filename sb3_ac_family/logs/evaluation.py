@@ -54,7 +54,7 @@ def evaluate_logged(
     Args:
         log: A DataFrame with a row for each step, in order within each episode, or a Minari dataset. Its columns are
             `episode`, `observation`, `action`, `reward` and `probability`, which is the behaviour policy's, of the
-            action taken. It may have `terminated`, `truncated`, `next_observation` and `action_mask`.
+            action taken. It may have `terminated`, `truncated`, `unfinished`, `next_observation` and `action_mask`.
         target_policy: A table of probabilities or of actions, a function of one observation that returns either, or a
             trained model without memory, from this package or from SB3.
         gamma: The discount.
@@ -69,7 +69,7 @@ def evaluate_logged(
         A row for each of the estimators `ordinary`, `weighted`, `per_decision` and `doubly_robust`, with its `value`,
         the `low` and `high` ends of a 95% interval, and its `effective_sample_size`. An interval is infinite where the
         log cannot tell, and `attrs["why_infinite"]` then has the reason. A value is NaN where much of it lies beyond
-        the cuts of truncated episodes and cannot be known.
+        the last rows of the episodes and cannot be known.
     """
     gamma, deterministic = checks.fraction("gamma", gamma), checks.boolean("deterministic", deterministic)
     if hasattr(log, "iterate_episodes"):
@@ -89,15 +89,24 @@ def evaluate_logged(
     elif np.ptp(G) <= 1e-12 * np.abs(G).max():
         fault = "all returns were equal, which says nothing about how rare another is"
     W, weighted = np.exp(samples.log_weights.clip(max=LARGEST_LOG_WEIGHT)), float(whole.shares @ G)
-    completion = evidence.completion(W)
+    completion, why_unknown = evidence.completion(W), UNKNOWN_TAILS
+    # An episode that stops early could have gone on in any way.
+    open_share = float((W * gamma**evidence.lengths) @ steps.is_open) / n
+    if open_share > completion.unknown:
+        why_unknown = steps.open_episodes()
+    completion = completion._replace(unknown=completion.unknown + open_share)
     spread, residual = float(np.abs(G - weighted).max()), float(np.abs(samples.residuals).max())
+    # Even if Q explains all that came, a reward may be as far from the mean as any was, or an episode a step longer.
+    mean = steps.rewards.mean()
+    surprise = max(residual, steps.rewards.max() - mean, mean - steps.rewards.min())
+    surprise = max(surprise, abs(mean)) if np.ptp(evidence.lengths) else surprise
     # Each is a mean over episodes. With it go its weights, how far one episode of weight 1 could be from the others,
     # and how far it moves if the weights are all too large or too small.
     estimators = {
         "ordinary": (W * G, whole, spread, spread + abs(weighted)),
         "weighted": (weighted + n * whole.shares * (G - weighted), whole, spread, spread),
         "per_decision": (samples.per_decision, by_step, spread, spread + abs(weighted)),
-        "doubly_robust": (samples.doubly_robust, by_step, min(spread, residual), min(spread, residual)),
+        "doubly_robust": (samples.doubly_robust, by_step, min(spread, surprise), min(spread, residual)),
     }
     rows, faults = {}, {}
     for name, (terms, weights, outlier, leverage) in estimators.items():
@@ -105,7 +114,7 @@ def evaluate_logged(
         if name == "weighted" and whole.mean > 0:
             tail = Completion(*(part / whole.mean for part in completion))
         if weights.effective_size and tail.unknown > TOLERATED_BIAS / math.sqrt(weights.effective_size):
-            rows[name], faults[name] = (math.nan, -math.inf, math.inf, weights.effective_size), UNKNOWN_TAILS
+            rows[name], faults[name] = (math.nan, -math.inf, math.inf, weights.effective_size), why_unknown
             continue
         if why := fault or weights.fault:
             faults[name], margin = why, math.inf
@@ -113,8 +122,8 @@ def evaluate_logged(
             margin = _margin(terms - value + tail.errors, weights, outlier) + weights.mismatch * leverage
             margin += tail.offset + tail.unknown * float(np.ptp(np.append(G, 0)))
         rows[name] = value, value - margin, value + margin, weights.effective_size
-    if UNKNOWN_TAILS in faults.values():
-        warnings.warn(f"An estimate is NaN: {UNKNOWN_TAILS}.", stacklevel=2)
+    if why_unknown in faults.values():
+        warnings.warn(f"An estimate is NaN: {why_unknown}.", stacklevel=2)
     result = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "effective_sample_size"])
     result.attrs["why_infinite"] = faults
     return result.rename_axis("estimator")

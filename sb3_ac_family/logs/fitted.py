@@ -30,8 +30,7 @@ def grouped(log: Log, candidates: np.ndarray, rng: np.random.Generator) -> np.nd
         return np.arange(log.n_states)
     if not len(candidates):
         return np.zeros(log.n_states, np.int64)
-    points = cells.flat(log.observations)
-    points = points[:, :: -(-points.shape[1] // MOST_COORDINATES)]
+    points = cells.thinned(cells.flat(log.observations), MOST_COORDINATES)
     sample = points[rng.choice(candidates, 4096)].astype(float)
     centre, spread = sample.mean(axis=0), np.where(np.ptp(sample, axis=0) > 0, sample.std(axis=0), np.inf)
     anchors = (sample[: np.clip(len(candidates) // STEPS_IN_GROUP, 1, MOST_GROUPS)] - centre) / spread

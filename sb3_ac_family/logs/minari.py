@@ -36,5 +36,6 @@ def from_minari(dataset: Any, probability: str | None = "probability") -> pd.Dat
         columns["action"] += each(episode.actions, True)
         columns["reward"] += each(episode.rewards)
         columns["truncated"] += [False] * (n_steps - 1) + [not episode.terminations[-1]]
+        columns["unfinished"] += [False] * (n_steps - 1) + [not (episode.terminations[-1] or episode.truncations[-1])]
         columns["next_observation"] += observations[1:]
     return pd.DataFrame(columns)

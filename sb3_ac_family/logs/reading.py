@@ -14,13 +14,13 @@ from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.cells import Batch, refuse
 from sb3_ac_family.logs.minari import from_minari
+from sb3_ac_family.logs.order import refuse_gaps
 from sb3_ac_family.mdp.indexing import ObservationIndex
 
 REQUIRED = ("episode", "observation", "action", "reward", "probability")
-OPTIONAL = ("terminated", "truncated", "next_observation", "action_mask")
+OPTIONAL = ("terminated", "truncated", "unfinished", "next_observation", "action_mask")
 BLOCK_STEPS = 32_768
 """Whole episodes are worked on in blocks of about this size, which stay in the cache."""
-COMPARED_STEPS = 500
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Log:
     ends: np.ndarray
     cut_at: np.ndarray
     """For each episode, the state whose value is to complete its return, or −1."""
+    is_open: np.ndarray
+    """For each episode, whether it stops before its end with nothing to complete its return."""
     observations: Batch
     masks: np.ndarray | None
     """These two have a row for each state."""
@@ -59,6 +61,15 @@ class Log:
             steps = np.zeros(len(self.states), bool)
             steps[self.ends] = (self.cut_at >= 0) & wrong[self.cut_at]
             self.refuse("next_observation", steps, why)
+
+    def open_episodes(self) -> str:
+        """Names the open episodes, and the way out."""
+        row = self.columns["episode"].index[self.order][self.ends[self.is_open][:1]].tolist()[0]
+        return (
+            f"{self.is_open.sum():,} of {len(self.ends):,} episodes stop before their end, the first at row {row!r}, "
+            "which is unfinished, or neither terminated nor truncated. Use RecordLog.finished, or restore their last "
+            "rows. If they were cut whatever came next, as by a time limit, mark them as truncated"
+        )
 
     def entries(self, index: ObservationIndex) -> np.ndarray:
         """Where each state is in a table."""
@@ -117,14 +128,18 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
         refuse(columns["probability"], (chances <= 0) | (chances > 1), "but it must be above 0 and at most 1")
         probabilities = chances[order]
 
-    terminated, truncated = (_endings(columns.get(name), order, ends) for name in ("terminated", "truncated"))
+    terminated, truncated, unfinished = (_endings(columns.get(name), order, ends) for name in OPTIONAL[:3])
     is_cut = truncated & ~terminated & bootstrap_truncated  # Gymnasium sets both where a task ends at its time limit.
+    # An episode without a flag may have lost its last step, so no value can stand in for the rest.
+    lengths = np.diff(ends, prepend=-1)
+    is_at_limit = truncated | ((lengths == lengths.max()) & (not bootstrap_truncated))
+    is_open = ~terminated & ~is_cut & (unfinished | (~is_at_limit & ("terminated" in columns)))
     seen = columns["observation"].iloc[order]
     if is_cut.any():
         seen = _with_last_observations(seen, columns, ends[is_cut] if isinstance(order, slice) else order[ends[is_cut]])
     batch = cells.batch_of(seen)
-    if "next_observation" in columns and not isinstance(order, slice):
-        _refuse_reused_ids(columns, order, ends)
+    if "next_observation" in columns:
+        refuse_gaps(columns, np.arange(len(actions)) if isinstance(order, slice) else order, ends)
     states, examples = cells.numbered(cells.flat(batch))
     masks = None
     if use_masks and "action_mask" in columns:
@@ -137,9 +152,8 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
     cut_at = np.full(len(ends), -1)
     cut_at[is_cut] = states[len(actions) :]
     observations = cells.mapped(lambda part: part[examples], batch)
-    return Log(
-        columns, order, states[: len(actions)], actions, rewards, probabilities, ends, cut_at, observations, masks
-    )
+    states = states[: len(actions)]
+    return Log(columns, order, states, actions, rewards, probabilities, ends, cut_at, is_open, observations, masks)
 
 
 def _columns(log: Any, required: tuple[str, ...]) -> dict[str, pd.Series]:
@@ -162,7 +176,8 @@ def _columns(log: Any, required: tuple[str, ...]) -> dict[str, pd.Series]:
     if missing := [name for name in required if name not in columns]:
         raise ValueError(
             f"The log has no column {' and no '.join(map(repr, missing))}. It needs {', '.join(required)}, "
-            f"and its columns are {list(log.columns)!r:.300}."
+            f"and its columns are {list(log.columns)!r:.300}. If they look wrong, give pandas.read_csv "
+            "the file's sep=, decimal= or skiprows=."
         )
     if columns["episode"].hasnans:  # A spreadsheet leaves rows with nothing in them.
         filled = log.notna().any(axis=1).to_numpy()
@@ -196,28 +211,10 @@ def _endings(column: pd.Series | None, order: np.ndarray | slice, ends: np.ndarr
     marked = cells.flags(column)[order]
     goes_on = marked & ~np.append(marked[1:], True)
     goes_on[ends] = False
-    refuse(column.iloc[order], goes_on, "but its episode goes on. Each episode needs an id of its own")
+    refuse(
+        column.iloc[order], goes_on, "but its episode goes on. Each needs an id of its own, and its rows oldest first"
+    )
     return marked[ends]
-
-
-def _refuse_reused_ids(columns: dict[str, pd.Series], order: np.ndarray, ends: np.ndarray) -> None:
-    """Two logs that both count from 0 look interleaved once joined, but no episode resumes where it left off."""
-    is_known, resumes = columns["next_observation"].notna().to_numpy()[order[:-1]], np.diff(order) > 1
-    is_known[ends[:-1]] = False
-    steps = np.concatenate([np.flatnonzero(is_known & kind)[:COMPARED_STEPS] for kind in (resumes, ~resumes)])
-    if not resumes[steps].any():
-        return
-    found = columns["observation"].iloc[order[steps + 1]]
-    try:
-        both = cells.flat(cells.batch_of(pd.concat([columns["next_observation"].iloc[order[steps]], found])))
-    except ValueError:  # The column need only be right at the cuts, so elsewhere it may hold any filler.
-        return
-    led_to, following = np.split(both, 2)
-    differs = ~np.isclose(led_to, following, rtol=1e-3, atol=1e-3).all(axis=1)
-    is_filler = (led_to == led_to[0]).all() or differs[~resumes[steps]].any()
-    if not is_filler and differs.sum() > 1:  # A single one may be a faulty cell, which has its own message.
-        why = "but the step before it in its episode led elsewhere. Each episode needs an id of its own"
-        refuse(found, differs & (differs.cumsum() == 1), f"{why}, also where logs are joined")
 
 
 def _actions(column: pd.Series) -> np.ndarray:

@@ -54,7 +54,7 @@ class Evidence:
         self._whole: CountedMDP | None = None
         self._order, self._seed = self._canonical_order()
         if (log.cut_at >= 0).any():
-            self._whole = self._fit(np.ones(len(log.ends), bool), horizon=None)
+            self._whole = self._fit(~log.is_open, horizon=None)
             self._beyond = self._whole.values[self._whole.groups] if q is None else (chances * q).sum(axis=1)
 
     def blocks(self) -> Iterator[tuple[slice, Episodes]]:
@@ -149,7 +149,7 @@ class Evidence:
             columns = part.reshape(len(part), -1)
             for first in range(0, len(marks), BLOCK_STEPS):
                 rows = slice(first, first + BLOCK_STEPS)
-                for column in columns[rows].T[:: -(-columns.shape[1] // 16)]:
+                for column in cells.thinned(columns[rows], 16).T:
                     marks[rows] = pd.util.hash_array(marks[rows] + _hashed(column))
         for which, episodes in self.blocks():
             step = (episodes.times * self.chances.shape[1] + episodes.choices).astype(np.uint64)

@@ -27,6 +27,8 @@ class Averages(th.nn.Module):
 
     Over episodes, `moments` holds Σx², Σxd and Σd², where x is an episode's share of V and d its share of G − V,
     and `cubes` holds Σx³, Σx²d, Σxd² and Σd³. `start_share` is the share that V's initial value still has.
+    In a weighted table, `extremes` holds the lowest and the highest return, however slight their weights were.
+    `guarded` is 0 in a file of an earlier release, which keeps the standard errors that it had until it learns more.
 
     Args:
         size: The number of entries.
@@ -48,15 +50,19 @@ class Averages(th.nn.Module):
             "moments": (3, size * with_errors),
         }
         if with_errors:
-            shapes |= {"cubes": (4, size), "start_share": (size,), "tally": (len(Ledger._fields),)}
+            shapes |= {"cubes": (4, size), "start_share": (size,), "tally": (len(Ledger._fields),), "guarded": (1,)}
         for name, shape in shapes.items():
             self.register_buffer(name, th.from_numpy(np.zeros(shape)))
+        if with_errors and weighted:
+            self.register_buffer("extremes", th.zeros(2, size, dtype=th.float32))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """The first release did not save these. As zeros they leave its standard errors as they were."""
+        """Earlier releases did not save all of these. As zeros they leave their standard errors as they were."""
         if self.with_errors and f"{prefix}value" in state_dict:
-            for name in ("cubes", "start_share", "tally"):
+            for name in ("cubes", "start_share", "tally", "guarded"):
                 state_dict.setdefault(prefix + name, th.zeros_like(self.get_buffer(name)))
+            if self.weighted:
+                state_dict.setdefault(f"{prefix}extremes", state_dict[f"{prefix}value"].expand(2, -1))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -116,6 +122,10 @@ class Averages(th.nn.Module):
                 old = old_shares ** (len(products) - 1) * recentred(self[name][:, touched], shift)
                 self[name][:, touched] = old + [np.bincount(owners, new) for new in products]
             self["start_share"][touched] = old_shares * np.where(old_counts > 0, self["start_share"][touched], 1)
+            self["guarded"][:] = 1
+            if self.weighted:
+                for row, pick in zip(self["extremes"], (np.minimum, np.maximum), strict=True):
+                    row[touched] = pick(pick.reduceat(returns, firsts), np.where(old_counts > 0, row[touched], centre))
             self.tails.fade(touched, old_shares)
             if tail is not None:
                 r = np.add.reduceat(shares * returns, runs)

@@ -16,6 +16,9 @@ TOLERATED_BIAS = 0.5
 LONGEST_HORIZON = 1e9
 """A return that needs more cuts than this to end is taken never to end."""
 LARGEST_DIRECT_SOLVE = 500
+UNSEEN_SPREADS = 3.75
+"""An error is at least what one return would add that is this far off, in standard deviations of a typical entry.
+With 15 episodes, that is just below the typical entry's own error."""
 
 
 class Estimate(NamedTuple):
@@ -82,6 +85,12 @@ def _own_errors(table: Averages, tails: np.ndarray, values: np.ndarray, state_va
     squares[squares <= xx * (1e-24 * values**2 + 1e-12 * shift**2)] = 0  # What rounding leaves of equal returns.
     skew = np.divide(cubes, squares, out=np.zeros(len(xx)), where=squares > 0)
     variances = squares + 2 * np.minimum(skew**2, squares)  # Only rounding can make it larger.
+    if table["guarded"] and (varies := (squares > 0) & (xx * FEWEST_EPISODES < 1)).any():
+        # Returns that have hardly varied say little about the next. One more may be as far off as those of other
+        # entries, or as one that came with a slight weight.
+        unseen = UNSEEN_SPREADS * np.sqrt(np.median(squares[varies] / xx[varies]))
+        unseen = np.maximum(unseen, np.ptp(table["extremes"], axis=0)) if table.weighted else unseen
+        variances = np.maximum(variances, (unseen * xx * varies) ** 2)
     return np.sqrt(np.divide(variances, 1 - xx, out=np.full(len(xx), np.inf), where=(xx > 0) & (xx < 1 - 1e-9)))
 
 

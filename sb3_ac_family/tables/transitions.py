@@ -13,6 +13,8 @@ from scipy import sparse
 from sb3_ac_family.experience.episodes import Episodes
 
 HUGE = 1e100
+MOST_MISSED = 10
+"""An action that should have come this often, and never has, is one that the behaviour does not take."""
 
 
 class Transitions(th.nn.Module):
@@ -53,8 +55,12 @@ class Transitions(th.nn.Module):
             return None
         first, second = self._inverse_chances.reshape(2, *masks.shape)
         chances, untaken = np.divide(first, second, out=np.zeros(masks.shape), where=second > 0), masks & (second == 0)
-        left = (1 - chances.sum(axis=1, keepdims=True)).clip(1e-12)
-        return np.where(untaken, left / untaken.sum(axis=1, keepdims=True).clip(1), chances)
+        shares = (1 - chances.sum(axis=1, keepdims=True)).clip(1e-12) / untaken.sum(axis=1, keepdims=True).clip(1)
+        # Rounded or varying probabilities leave something over that belongs to no action.
+        self._merge()
+        counts = np.bincount(self._keys // (self._end + 1), self._counts, self._end).reshape(masks.shape)
+        is_missed = (counts == 0) & (shares * counts.sum(axis=1, keepdims=True) > MOST_MISSED)
+        return np.where(untaken, np.where(is_missed, 1e-12, shares), chances)
 
     def _merge(self) -> None:
         if self._pending:

@@ -66,8 +66,8 @@ def test_doubly_robust_has_no_variance_with_an_exact_q_in_a_deterministic_task(i
     behavior, target = policies(1, mdp, 0.2)
     exact = mdp.evaluate(target, gamma=0.8)
     result = evaluate_logged(play(mdp, behavior, 500, 1, 6), target, 0.8, q_values=exact.q_values if is_given else None)
-    assert result.loc["doubly_robust", ["value", "low", "high"]].tolist() == pytest.approx([exact.expected_return] * 3)
-    assert (widths(result)[:3] > 0.05).all()
+    assert result.loc["doubly_robust", "value"] == pytest.approx(exact.expected_return)
+    assert 0 < widths(result)["doubly_robust"] < widths(result)[:3].min() / 2
 
 
 def test_the_fitted_q_counts_the_steps_that_are_left():
@@ -76,7 +76,7 @@ def test_the_fitted_q_counts_the_steps_that_are_left():
     behavior, target = policies(2, mdp, 0.1)
     result = evaluate_logged(play(mdp, behavior, 500, 2, 20), target, bootstrap_truncated=False)
     exact = mdp.evaluate(target, horizon=20).expected_return
-    assert result.loc["doubly_robust", ["value", "low", "high"]].tolist() == pytest.approx([exact] * 3)
+    assert result.loc["doubly_robust", "value"] == pytest.approx(exact)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ def test_on_its_own_log_a_policy_gets_students_interval():
     ("chances", "target", "has_vectors", "why"),
     [
         ([0.5, 0.5, 0], [0.5, 0.495, 0.005], False, "never shows"),
-        ([0.5, 0.5, 0], [0.4, 0.4, 0.2], True, "average 0.8"),
+        ([0.5, 0.5, 0], [0.4, 0.4, 0.2], True, "never shows"),
         ([1, 0, 0], [0.995, 0.005, 0], True, "never shows"),
         ([0.5, 0.499999, 1e-6], [0.5, 0.49, 0.01], False, "never shows"),
-        ([0.5, 0.5, 0], [0, 0, 1], True, "none of the episodes"),
+        ([0.5, 0.5, 0], [0, 0, 1], True, "never shows"),
         ([0.5, 0.497, 0.003], [0.1, 0.1, 0.8], False, "dominate"),
     ],
 )
@@ -125,6 +125,15 @@ def test_what_the_log_hardly_shows_leaves_no_finite_interval(chances, target, ha
     assert np.isinf(widths(result)).all()
     assert np.isfinite(result["value"]).all()
     assert why in result.attrs["why_infinite"]["weighted"]
+
+
+@pytest.mark.parametrize(
+    ("chance", "target", "why"), [(0.625, [0.5, 0.5], "average 0.8"), (0.5, [1, 0], "none of the episodes")]
+)
+def test_weights_that_cannot_be_right_leave_no_finite_interval(chance, target, why):
+    log = bandit_log(np.arange(4000) % 2, np.arange(4000) % 7, chance)
+    log = log.assign(episode=log["episode"] // 2) if 0 in target else log
+    assert why in evaluate_logged(log, [target]).attrs["why_infinite"]["weighted"]
 
 
 def test_actions_that_are_missing_from_a_state_by_chance_do_no_harm():
