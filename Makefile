@@ -22,13 +22,15 @@ conda.oldest := python=3.11 pytorch-cpu=2.8
 conda.newest-python := python=3.14 pytorch-cpu
 conda.newest-torch := pytorch-cpu=2.14
 pip.oldest := $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
-QUICK ?= tests/export tests/inputs tests/saved tests/maths tests/nets tests/batched tests/files/test_safe.py \
-	tests/logs/test_reading.py tests/mdp/test_model_policies.py tests/contract/test_declarations.py tests/contract/test_conventions.py \
-	tests/zoo/test_entries.py tests/compare/test_code.py tests/test_plots.py
+QUICK ?= tests/export tests/inputs tests/saved/test_saved.py tests/nets tests/files/test_safe.py tests/test_plots.py \
+	tests/logs/test_models.py tests/contract/test_declarations.py tests/batched/test_modes.py \
+	tests/zoo/test_evaluation.py tests/compare/test_code.py
 
+# The library path keeps a wheel from loading a C++ library that is too old for conda-forge's torch.
 test-versions: $(VERSIONS:%=$(ENVS)/%/.installed)
 	failed=; for name in $(VERSIONS); do \
-		echo "$$name:"; PYTHONPATH=$(CURDIR) $(ENVS)/$$name/bin/python -m pytest -q $(QUICK) || failed=1; \
+		echo "$$name:"; env=$(abspath $(ENVS))/$$name; \
+		PYTHONPATH=$(CURDIR) LD_LIBRARY_PATH=$$env/lib $$env/bin/python -m pytest -q $(QUICK) || failed=1; \
 	done; test -z "$$failed"
 
 $(ENVS)/%/.installed: pyproject.toml
