@@ -28,6 +28,7 @@ class PathwisePG(ReplayAlgorithm):
     Beside SB3's `policy_kwargs`, its policies take `n_critics`, `layer_norm`, `standardize` and `log_std_init`.
     """
 
+    bytes_per_weight: ClassVar = 14  # Half of the weights are targets, which no optimiser steps.
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
     default_timesteps = 50_000
     default_steps_per_env = 1000

@@ -30,6 +30,7 @@ from sb3_ac_family.experience.masks import CarriesMasks, attach_masks, pause_mas
 from sb3_ac_family.experience.monitor import BoundedMonitor
 from sb3_ac_family.experience.quick_env import QuickVecEnv
 from sb3_ac_family.inputs.models import require_same_units
+from sb3_ac_family.nets.features import require_room_to_learn
 from sb3_ac_family.spaces.observations import parts_of
 from sb3_ac_family.spaces.support import require_actions, require_observations
 
@@ -43,6 +44,8 @@ class Constructed(Saveable):
 
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
     observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (*SIMPLE_SPACES, spaces.Dict, spaces.Tuple)
+    bytes_per_weight: ClassVar[int] = 40
+    """The memory that learning and loading add to each of the policy's weights, at most."""
     sb3_arguments: ClassVar[dict[str, Any]]
     """What SB3's base is given, where no setting has the name."""
 
@@ -151,6 +154,8 @@ class Constructed(Saveable):
             self.set_random_seed(self.seed)
             self._build()
         self._check_combination()
+        if not hasattr(self, "format_version"):  # A file opens wherever it fits.
+            require_room_to_learn(self.policy, self.bytes_per_weight)
         self._is_built = True
 
     def _follow_n_envs(self) -> None:

@@ -14,6 +14,7 @@ from sb3_ac_family.experience.episodes import Episodes, Visits
 from sb3_ac_family.logs.reading import Log
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.mdp.policies import PolicyLike
+from sb3_ac_family.policies.tabular import require_room_for_errors
 from sb3_ac_family.tables.averages import Averages
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES, Estimate, estimate
 from sb3_ac_family.tables.tails import Tail
@@ -62,7 +63,9 @@ class TabularPrediction(LearnsFromLogs):
         return {}
 
     def _policy_arguments(self) -> dict[str, Any]:
-        saved, target = self._given_tables.get("target_policy"), self._given_policy("target_policy")
+        if (saved := self._given_tables.get("target_policy")) is None:
+            require_room_for_errors(self.index.size, self.n_actions)
+        target = self._given_policy("target_policy")
         if saved is not None and self._n_updates and not np.allclose(saved, target):
             raise ValueError("target_policy differs from the one whose values were saved. Build a new model for it.")
         weighted = getattr(self, "weighted", False)

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import psutil
 import torch as th
 from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.utils import get_system_info
@@ -20,6 +19,7 @@ from sb3_ac_family.files import known
 from sb3_ac_family.files.atomic import File, safe_destination
 from sb3_ac_family.files.pickles import Interpreter, Trusting, torch_calls
 from sb3_ac_family.files.values import Decoder, Encoder
+from sb3_ac_family.memory import memory_left
 
 FORMAT_VERSION = 2
 FREE_BYTES, MOST_COMPRESSION = 2**26, 100
@@ -58,13 +58,26 @@ class Reader:
         self._start = file.tell()
         with self.reading("it"):
             is_pickle, size = file.read(1) == b"\x80", file.seek(0, os.SEEK_END)
-            if size > psutil.virtual_memory().total:
-                raise ValueError(f"its {size:,} bytes are more than this machine's memory")
+            self._size, self._unpacked = size, 0
+            self._count(size)
             if not is_pickle:
-                self.archive = _checked_zip(file, size)
+                self.archive = self._zip(file, size)
                 self.fields = dict(json.loads(self.archive.read("data"))) if "data" in self.archive.namelist() else {}
             version = int(self.fields.get("format_version", 1))
         self.require_version(version)
+
+    def _zip(self, file: Any, size: int) -> zipfile.ZipFile:
+        """The file as a zip, or one inside it. They share one allowance."""
+        archive = zipfile.ZipFile(file)
+        self._count(sum(member.file_size for member in archive.infolist()) - size)
+        return archive
+
+    def _count(self, n_bytes: int) -> None:
+        self._unpacked += n_bytes
+        if self._unpacked > FREE_BYTES + MOST_COMPRESSION * self._size:
+            raise ValueError(f"its {self._size:,} bytes would unpack to {self._unpacked:,}, which is too large")
+        if n_bytes > FREE_BYTES and n_bytes > memory_left():
+            raise MemoryError
 
     def require_version(self, version: int) -> None:
         if version > FORMAT_VERSION:
@@ -78,6 +91,8 @@ class Reader:
         """Turn whatever goes wrong into a `ValueError` that names the file and `what` in it."""
         try:
             yield
+        except MemoryError:
+            raise
         except known.NeedsTrust as reason:
             raise ValueError(
                 f"{self.path}: {what} holds {reason}, and to read that could run code from the file. Define or import "
@@ -113,7 +128,7 @@ class Reader:
         for name in (name for name in self.archive.namelist() if name.endswith(".pth")):
             with self.reading(name):
                 data = self.archive.read(name)
-                calls, storage = torch_calls(_checked_zip(io.BytesIO(data), len(data)))
+                calls, storage = torch_calls(self._zip(io.BytesIO(data), len(data)))
                 found[name.removesuffix(".pth")] = Interpreter({}, storage)(calls)
         return found
 
@@ -139,13 +154,6 @@ class Reader:
             return arguments, interpret(saved["state_dict"])
 
 
-def _checked_zip(file: Any, size: int) -> zipfile.ZipFile:
-    archive = zipfile.ZipFile(file)
-    if (unpacked := sum(member.file_size for member in archive.infolist())) > FREE_BYTES + MOST_COMPRESSION * size:
-        raise ValueError(f"its {size:,} bytes would unpack to {unpacked:,}, which is too large")
-    return archive
-
-
 @contextmanager
 def read(
     path: File, suffix: str, trusted: bool | None, replacements: Mapping[str, Any] | None = None
@@ -157,6 +165,11 @@ def read(
     file = open_path(path, "r", suffix=suffix or None)
     try:
         yield Reader(path, file, trusted, replacements or {})
+    except MemoryError as error:
+        raise ValueError(
+            f"{path} is damaged, or too large for the memory that this process has left. To open a model takes about "
+            "twice its file's size."
+        ) from error
     finally:
         if file is not path:
             file.close()

@@ -62,7 +62,8 @@ def _of_model(model: Any, log: Log, deterministic: bool) -> np.ndarray:
     batch, inputs = cells.shaped(log.observations, model.observation_space), inputs_of(model)
     if isinstance(model.observation_space, spaces.Discrete):
         log.entries(ObservationIndex(model.observation_space))  # SB3 would fail inside torch.
-    size, found = max(1, min(MODEL_ROWS, MODEL_NUMBERS // sum(part[0].size for part in cells.parts(batch)))), []
+    width = max(sum(part[0].size for part in cells.parts(batch)), getattr(model.policy, "features_dim", 0))
+    size, found = max(1, min(MODEL_ROWS, MODEL_NUMBERS // width)), []
     for first in range(0, log.n_states, size):
         rows = slice(first, first + size)
         observations = cells.mapped(lambda part, rows=rows: part[rows], batch)  # type: ignore[misc]

@@ -15,6 +15,7 @@ from torch import nn
 from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, like, precise
 from sb3_ac_family.maths.distributions import Categorical
+from sb3_ac_family.memory import require_memory
 from sb3_ac_family.nets.units import Standardized
 
 Features = Callable[[Any], np.ndarray]
@@ -111,6 +112,17 @@ class FourierBasis(FixedBasis):
         if isinstance(unit, th.Tensor):
             return (unit @ like(self.frequencies, unit)).float().cos()
         return np.cos(unit @ self.frequencies).astype(np.float32)
+
+
+def require_room_to_learn(policy: nn.Module, bytes_per_weight: int) -> None:
+    """Refuse layers on a basis whose gradients, optimiser state and chunks of features would not fit in memory."""
+    if widths := [module.features_dim for module in policy.modules() if isinstance(module, FixedBasis)]:
+        n_weights = sum(parameter.numel() for parameter in policy.parameters())
+        require_memory(
+            bytes_per_weight * n_weights + min(2**30, 2**14 * max(widths)),
+            f"To learn {n_weights:,} weights on {max(widths):,} features",
+            "Use a coarser basis, or net_arch=[] for a linear function of it.",
+        )
 
 
 def numpy_features(extractor: nn.Module, space: spaces.Space) -> Features | None:

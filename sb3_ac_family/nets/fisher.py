@@ -8,6 +8,7 @@ import numpy as np
 from sb3_ac_family.maths.arrays import Array, dot, precise
 from sb3_ac_family.maths.conjugate_gradient import LinearMap
 from sb3_ac_family.maths.distributions import Distribution, Metric
+from sb3_ac_family.memory import require_memory
 from sb3_ac_family.nets.layers import Append, Layer, Linear
 from sb3_ac_family.nets.network import Linearization, Network
 
@@ -48,6 +49,8 @@ def kronecker_preconditioner(
     Layers count as independent, and a linear layer's block as E[xxᵀ] ⊗ E[ggᵀ] for its input x and output gradient g.
     The network must be one that NumPy computes.
     """
+    n_bytes = network.width * (48 * network.width + 16 * len(scores))
+    require_memory(n_bytes, f"kfac=True on a layer with {network.width:,} inputs", "Use kfac=False.")
     blocks: list[tuple[int, Callable[..., tuple[np.ndarray, ...]]]] = []
     chunks: list[Any] = list(actor.chunks())
     pieces = network.split(np.broadcast_to(diagonal, network.size))

@@ -27,7 +27,7 @@ class NumpyNetwork(Network):
         return map_arrays(to_numpy, batch)
 
     def chunk_rows(self, inputs: Any) -> int:
-        return CHUNK_ROWS
+        return min(CHUNK_ROWS, self.most_rows)
 
     def compute(self, inputs: Any) -> np.ndarray:
         if len(self.heads) > 1:

@@ -46,7 +46,8 @@ class TorchNetwork(Network):
         return min(16 * CHUNK_ROWS * self._factor, self._rows_in(KEPT_NUMBERS, inputs))
 
     def _rows_in(self, numbers: int, inputs: Any) -> int:
-        return max(numbers * self._factor // sum(math.prod(part.shape[1:]) for part in leaves(inputs)), 1)
+        width = max(sum(math.prod(part.shape[1:]) for part in leaves(inputs)), self.width)
+        return max(numbers * self._factor // width, 1)
 
     def compute(self, inputs: Any) -> th.Tensor:
         with th.no_grad():

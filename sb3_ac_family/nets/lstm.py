@@ -95,7 +95,7 @@ class NumpyLstmNetwork(Network):
         return map_arrays(to_numpy, batch)
 
     def chunk_rows(self, inputs: Any) -> int:
-        return CHUNK_ROWS
+        return min(CHUNK_ROWS, self.most_rows)
 
     def compute(self, inputs: Situations) -> np.ndarray:
         assert self.recurrence

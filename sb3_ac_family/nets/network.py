@@ -15,6 +15,9 @@ from torch import nn
 from sb3_ac_family.maths.arrays import Array, Situations, concatenate, n_rows, take
 from sb3_ac_family.maths.sequences import Sequences
 
+CHUNK_FEATURES, KEPT_FEATURES = 2**24, 2**26
+"""The most numbers at the widest layer in a chunk, and in all that a linearization holds."""
+
 
 class Linearization(ABC):
     """A network's outputs z on one batch, and products with J = ∂z/∂θ there. It holds until θ changes."""
@@ -58,6 +61,9 @@ class Network(ABC):
         self.parameters = list(parameters)
         edges = [0, *accumulate(parameter.numel() for parameter in parameters)]
         self.size = edges[-1]
+        self.width = max((p.shape[1] for p in parameters if p.ndim == 2), default=1)
+        """The numbers in a row of the widest layer's input. Features can be far more than the observations."""
+        self.most_rows = max(CHUNK_FEATURES // self.width, 1)
         self._layout = [(slice(*span), tuple(p.shape)) for span, p in zip(pairwise(edges), parameters, strict=True)]
 
     @abstractmethod
@@ -98,7 +104,7 @@ class Network(ABC):
 
     def kept_rows(self, inputs: Any) -> int:
         """How many rows' activations a linearization may hold. The other rows' are computed again for each product."""
-        return n_rows(inputs)
+        return KEPT_FEATURES // self.width
 
     def spans(self, inputs: Any) -> list[slice]:
         """The rows of each chunk."""

@@ -11,6 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp.indexing import ObservationIndex
+from sb3_ac_family.memory import require_memory
 from sb3_ac_family.policies.masks import SeenMasks
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
@@ -212,6 +213,12 @@ def require_room(n_states: int, observation_space: spaces.Space, action_space: s
             f"{n_entries:,} entries, and the limit is {MAX_TABLE_ENTRIES:,}. "
             "Use coarser observations, or an algorithm with a network, such as NPG."
         )
+
+
+def require_room_for_errors(n_states: int, n_actions: int) -> None:
+    """With the sums behind standard errors a table is five times as large, and `load` holds it twice."""
+    remedy = "Use coarser observations, or a machine with more memory."
+    require_memory(n_states * (250 + 300 * n_actions), f"Prediction with {n_states * n_actions:,} entries", remedy)
 
 
 def normalised(weights: np.ndarray) -> np.ndarray:
