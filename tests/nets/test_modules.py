@@ -188,9 +188,9 @@ def test_tied_weights_step_as_autograd_says(tie):
     observations, actions, weights = th.randn(8, 3), th.randint(2, (8,)), th.tensor([1.0, -1] * 4)
 
     start, log_probs = vector(policy), policy.evaluate_actions(observations, actions)[1]
-    expected = flat_gradient((weights * log_probs).mean(), parameters)
+    expected = flat_gradient((weights * log_probs).mean(), parameters).detach()
     model.ascend(observations.numpy(), actions.numpy()[:, None], weights.numpy())
-    np.testing.assert_allclose((vector(policy) - start).detach(), expected.detach(), atol=1e-5)
+    np.testing.assert_allclose(vector(policy) - start, expected, atol=1e-5)
 
     start, errors = vector(policy), policy.predict_values(observations)[:, 0] - weights
     expected = flat_gradient(-errors.square().mean(), parameters)
