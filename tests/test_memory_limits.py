@@ -117,5 +117,7 @@ def test_a_million_features(name, basis, tmp_path):
         actions, options["learning_starts"] = spaces.Box(-1, 1, (1,)), steps - 2
     elif name == "NPG":
         options |= {"n_steps": steps, "cg_max_steps": 2}
+    elif name in ("QActorCritic", "A3C"):
+        options["n_steps"] = steps
     with room_for(3):
         round_trip(getattr(family, name)("MlpPolicy", Probe(CUBE, actions), **options), steps, tmp_path / "model.zip")

@@ -80,6 +80,8 @@ def prepare(name, folder):
         batches = batch_space(space, size)
         batches.seed(0)
         raw = seen = batches.sample()
+        if isinstance(raw, dict):  # torch 2.8 takes the keys only in the space's order.
+            raw = {key: raw[key] for key in space}
         if "normalized" in name:
             seen = normalizer.normalize_obs(raw)
         if "stacked" in name:
