@@ -193,7 +193,7 @@ def test_tied_weights_step_as_autograd_says(tie):
     np.testing.assert_allclose(vector(policy) - start, expected, atol=1e-5)
 
     start, errors = vector(policy), policy.predict_values(observations)[:, 0] - weights
-    expected = flat_gradient(-errors.square().mean(), parameters)
+    expected = flat_gradient(-errors.square().mean(), parameters).detach()
     model.fit_values(observations.numpy(), weights.numpy(), n_epochs=1)
     np.testing.assert_allclose(vector(policy) - start, expected, atol=1e-5)
     assert_fisher_is_exact(policy, observations, th.randn(policy.networks().actor.size))
