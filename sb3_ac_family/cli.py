@@ -10,17 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from sb3_ac_family.compare import ComparisonError, FailedRunsWarning, Variant, compare, write_report
+from sb3_ac_family.zoo.checks import COUNTS
+from sb3_ac_family.zoo.values import DOUBTFUL_NUMBER, Unquoted, interpret
+
 SOME_RUNS_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 EXAMPLE = "example:\n  sb3-ac compare --algos npg trpo a2c --envs CartPole-v1 Acrobot-v1 --seeds 5 -n 100000 -o out/"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    arguments = build_parser().parse_args(argv)
-    from sb3_ac_family.compare import ComparisonError  # After parsing, so that --help need not wait for it.
-
+    arguments = vars(build_parser().parse_args(argv))
+    command = arguments.pop("command")
     try:
-        return arguments.command(arguments)
+        return command(**arguments)
     except (ComparisonError, OSError) as error:
         print(f"sb3-ac: {error}", file=sys.stderr)
         return SOME_RUNS_FAILED if isinstance(error, ConnectionError) else BAD_INPUT
@@ -30,15 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """The parser of all three subcommands."""
+    """The parser of all three subcommands. Each option is a keyword of its subcommand's function."""
     layout: dict[str, Any] = {"epilog": EXAMPLE, "formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser(prog="sb3-ac", description="Compare rl-zoo3 algorithms fairly.", **layout)
     commands = parser.add_subparsers(required=True, title="commands")
     words: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
-    compare = commands.add_parser("compare", help="train the missing runs of a comparison and report", **layout)
-    compare.set_defaults(command=_compare)
-    add = compare.add_argument_group("what to compare").add_argument
+    run = commands.add_parser("compare", help="train the missing runs of a comparison and report", **layout)
+    run.set_defaults(command=_compare)
+    add = run.add_argument_group("what to compare").add_argument
     add("--algos", metavar="ALGO", help="zoo algorithms, each on its zoo entry", **words)
     add(
         "--variant",
@@ -63,7 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--first-seed", type=int, default=0, metavar="SEED", help="where the seeds start (default: 0)")
     add("-n", "--n-timesteps", metavar="N", help="steps a run (default: the entries', if they agree)")
     add("-o", "--output", required=True, metavar="FOLDER", help="where the runs and the report go")
-    add = compare.add_argument_group("evaluation").add_argument
+    add = run.add_argument_group("evaluation").add_argument
     add("--evaluations", type=int, default=10, metavar="N", help="points on each curve (default: 10)")
     add("--eval-episodes", type=int, default=20, metavar="N", help="episodes at each point (default: 20)")
     add(
@@ -73,19 +76,17 @@ def build_parser() -> argparse.ArgumentParser:
         help="cut episodes here (default: the env's limit, else 1000 with Discrete observations, else 10000)",
     )
     add("--stochastic", action="store_true", help="sample actions, rather than take the greedy one")
-    add = compare.add_argument_group("where to run").add_argument
+    add = run.add_argument_group("where to run").add_argument
     add("-j", "--jobs", type=int, metavar="N", help="runs at a time (default: one for each core)")
-    add(
-        "--scheduler", metavar="ADDRESS", help="a Dask scheduler of yours, whose workers train in place of this machine"
-    )
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, whose workers train in place of this machine")
     add("--device", default="cpu", help="torch device of every run (default: cpu)")
-    compare.add_argument("--no-progress", action="store_true", help="show no progress bar")
+    run.add_argument("--no-progress", dest="progress_bar", action="store_false", help="show no progress bar")
 
     report = commands.add_parser("report", help="write the report again from stored runs")
     report.set_defaults(command=_report)
     report.add_argument("folders", nargs="+", metavar="FOLDER", help="output folders of `sb3-ac compare`")
     report.add_argument("-o", "--output", metavar="FOLDER", help="where the report goes (default: the first folder)")
-    for command in (compare, report):
+    for command in (run, report):
         command.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="time axis (default: wall)")
         command.add_argument(
             "--reference-scores",
@@ -102,9 +103,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
     """`NAME:VALUE` words. As in the zoo a value is Python, but what is not, such as `8x8` or `lin_1e-3`, is text."""
-    from sb3_ac_family.compare import ComparisonError
-    from sb3_ac_family.zoo.values import DOUBTFUL_NUMBER, Unquoted
-
     words = {"true": True, "false": False, "null": None}
     names = {spell(word): value for word, value in words.items() for spell in (str.lower, str.title, str.upper)}
     parsed = {}
@@ -125,64 +123,40 @@ def parse_pairs(pairs: Sequence[str]) -> dict[str, Any]:
 
 
 def _budget(text: str | None) -> Any:
-    from sb3_ac_family.compare import ComparisonError
-    from sb3_ac_family.zoo.checks import COUNTS
-    from sb3_ac_family.zoo.values import interpret
-
     try:
         return text and interpret("-n", parse_pairs([f"n:{text}"])["n"], COUNTS["n_timesteps"])
     except ValueError as error:
         raise ComparisonError(str(error)) from error
 
 
-def _compare(arguments: argparse.Namespace) -> int:
-    from sb3_ac_family.compare import ComparisonError, FailedRunsWarning, Variant, compare
-
-    requested = [[algo, algo] for algo in dict.fromkeys(arguments.algos)] + arguments.variant
-    for words in arguments.variant:
-        if len(words) < 2 or ":" in words[1]:
-            raise ComparisonError("--variant needs a label and an algorithm first: --variant slow npg target_kl:0.001")
-    files, labels = dict(arguments.conf), [words[0] for words in requested]
-    if len(files) < len(arguments.conf):
+def _variants(algos: list[str], variants: list[list[str]], conf: list[tuple[str, str]]) -> list[Variant]:
+    requested = [[algo, algo] for algo in dict.fromkeys(algos)] + variants
+    if any(len(words) < 2 or ":" in words[1] for words in variants):
+        raise ComparisonError("--variant needs a label and an algorithm first: --variant slow npg target_kl:0.001")
+    files, labels = dict(conf), [words[0] for words in requested]
+    if len(files) < len(conf):
         raise ComparisonError("--conf gives two files for one label. Add a --variant for the second.")
     if unknown := [label for label in files if label not in labels]:
         raise ComparisonError(f"--conf names {unknown[0]!r}, which is not among those compared: {', '.join(labels)}.")
-    if arguments.seeds < 1:
-        raise ComparisonError(f"--seeds is how many seeds to run, at least 1, not {arguments.seeds}.")
+    return [Variant(label, algo, parse_pairs(pairs), files.get(label)) for label, algo, *pairs in requested]
 
+
+def _compare(algos: list[str], variant: list, conf: list, seeds: int, first_seed: int, **options: Any) -> int:
+    variants = _variants(algos, variant, conf)
+    if seeds < 1:
+        raise ComparisonError(f"--seeds is how many seeds to run, at least 1, not {seeds}.")
+    options |= {"n_timesteps": _budget(options["n_timesteps"]), "env_kwargs": parse_pairs(options["env_kwargs"])}
     sys.path.append(os.getcwd())  # As under `python -m rl_zoo3.train`, the user's modules may lie here.
     with warnings.catch_warnings(action="ignore", category=FailedRunsWarning):
-        comparison = compare(
-            [Variant(label, algo, parse_pairs(pairs), files.get(label)) for label, algo, *pairs in requested],
-            arguments.envs,
-            output=arguments.output,
-            seeds=range(arguments.first_seed, arguments.first_seed + arguments.seeds),
-            n_timesteps=_budget(arguments.n_timesteps),
-            evaluations=arguments.evaluations,
-            eval_episodes=arguments.eval_episodes,
-            eval_max_steps=arguments.eval_max_steps,
-            stochastic=arguments.stochastic,
-            env_kwargs=parse_pairs(arguments.env_kwargs),
-            gym_packages=arguments.gym_packages,
-            device=arguments.device,
-            jobs=arguments.jobs,
-            scheduler=arguments.scheduler,
-            clock=arguments.clock,
-            reference_scores=arguments.reference_scores,
-            progress_bar=not arguments.no_progress,
-        )
-    _show(comparison.summary, arguments.output)
+        comparison = compare(variants, seeds=range(first_seed, first_seed + seeds), **options)
+    _show(comparison.summary, options["output"])
     if comparison.failures:
         print(f"sb3-ac: failed runs: {len(comparison.failures)}. The same command tries them again.", file=sys.stderr)
     return SOME_RUNS_FAILED if comparison.failures else 0
 
 
-def _report(arguments: argparse.Namespace) -> int:
-    from sb3_ac_family.compare import write_report
-
-    output = arguments.output or arguments.folders[0]
-    options = {"output": output, "clock": arguments.clock, "reference_scores": arguments.reference_scores}
-    _show(write_report(*arguments.folders, **options), output)
+def _report(folders: list[str], output: str | None, **options: Any) -> int:
+    _show(write_report(*folders, output=output, **options), output or folders[0])
     return 0
 
 
@@ -191,11 +165,11 @@ def _show(summary: str, output: str) -> None:
     print(f"The report is in {Path(output, 'report.html')}", file=sys.stderr)
 
 
-def _list(arguments: argparse.Namespace) -> int:
-    from sb3_ac_family.compare.planning import catalogue, plan
+def _list(gym_packages: list[str]) -> int:
+    from sb3_ac_family.compare.planning import catalogue, plan  # These import the zoo, which a report does not need.
 
     sys.path.append(os.getcwd())
-    plan.import_packages(arguments.gym_packages)
+    plan.import_packages(gym_packages)
     width = max(shutil.get_terminal_size().columns, 60)
     for algo in catalogue.algorithms():
         print(f"{algo}: {catalogue.class_name(algo)}")

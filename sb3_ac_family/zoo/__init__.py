@@ -1,7 +1,6 @@
 """The algorithms in rl-zoo3. Nothing here imports the zoo until `register` is called."""
 
-from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 from sb3_ac_family.zoo.registration import register, register_algorithm
-from sb3_ac_family.zoo.search_spaces import ALGORITHMS
+from sb3_ac_family.zoo.search_spaces import ALGORITHMS, ZooAlgorithm
 
 __all__ = ["ALGORITHMS", "ZooAlgorithm", "register", "register_algorithm"]

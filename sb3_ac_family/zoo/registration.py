@@ -6,9 +6,8 @@ from pathlib import Path
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ac_family.zoo.algorithm import ZooAlgorithm
 from sb3_ac_family.zoo.entries import REGISTERED_FILES, hyperparams_path
-from sb3_ac_family.zoo.search_spaces import ALGORITHMS
+from sb3_ac_family.zoo.search_spaces import ALGORITHMS, ZooAlgorithm
 
 MASKABLE_PPO = "ppo_mask"
 
