@@ -18,11 +18,11 @@ from tqdm.auto import tqdm
 from sb3_ac_family.compare import store
 from sb3_ac_family.compare.analysis.names import task_titles
 from sb3_ac_family.compare.analysis.reference import ReferenceScores, bounds_of
-from sb3_ac_family.compare.analysis.results import read_results
+from sb3_ac_family.compare.analysis.results import read_results, summarize
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.experiments import Run, Variant, fingerprint
+from sb3_ac_family.compare.experiments import Run, Variant
 from sb3_ac_family.compare.reporting.drawing import check_clock
-from sb3_ac_family.compare.reporting.report import reference_for, scores_html, write_report
+from sb3_ac_family.compare.reporting.report import reference_for, write_report
 from sb3_ac_family.compare.running import local
 
 
@@ -47,7 +47,13 @@ class Comparison:
     failures: dict[str, str]
 
     def _repr_html_(self) -> str:
-        return scores_html(self.results, len(self.failures))
+        """For a notebook: the final scores, with a row for each task and algorithm."""
+        scores = summarize(self.results)[["task", "algo", "seeds", "mean", "mean_low", "mean_high", "train_seconds"]]
+        no_formulas = "tex2jax_ignore mathjax_ignore"  # A label may hold dollar signs.
+        html = scores.to_html(index=False, na_rep="", float_format="{:.4g}".format, classes=no_formulas)
+        if self.failures:
+            html += f"<p>Failed runs, which are left out: {len(self.failures)}. See <code>failures</code>.</p>"
+        return html
 
 
 def compare(
@@ -129,8 +135,7 @@ def compare(
     # A damaged folder or a task without reference scores is refused now, and not after hours of training.
     settings = [record["settings"] for record in store.read_records(output)] + [one.settings for one in experiments]
     if reference is not None:
-        titles = task_titles({fingerprint(one["task"]): one["task"] for one in settings})
-        bounds_of([title for _, title in titles], reference)
+        bounds_of(task_titles(one["task"] for one in settings).values(), reference)
 
     # Seed by seed, so that an interrupted comparison has about as many runs of each algorithm.
     runs = [Run(experiment, seed) for seed in chosen_seeds for experiment in experiments]

@@ -1,7 +1,7 @@
 """Which table and which row each stored run belongs to. Runs are pooled only if both names are equal."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sb3_ac_family.compare.experiments import fingerprint
@@ -10,33 +10,52 @@ from sb3_ac_family.compare.store import RunRecord
 
 
 def name_records(found: list[RunRecord]) -> list[RunRecord]:
-    """Each run once, with the names of its `task` and its `algo`, and the versions that tell it from `other_code`."""
+    """Each run once, with the names of its `task` and its `algo`. Its `notes` say why it is kept apart from others."""
     for record in found:
         record["settings_id"], record["task_id"] = map(fingerprint, (record["settings"], record["settings"]["task"]))
         # A cluster's worker may have other releases than the machine that planned the run.
         code, used = record["code"], releases(record.get("versions", {}))
         planned = {name: version.partition(" #")[0] for name, version in (code["task"] | code["algo"]).items()}
-        differing = {name: version for name, version in used.items() if planned.get(name) != version}
-        record["used"] = {"task": code["task"], "algo": code["algo"] | differing}
+        unplanned = {name: version for name, version in used.items() if planned.get(name) != version}
+        record["used"] = {"task": code["task"], "algo": code["algo"] | unplanned}
     finished = [record for record in found if "error" not in record]
     records = _each_run_once(finished + list(_unresolved_failures(found, finished)))
 
-    titles = dict(task_titles({record["task_id"]: record["settings"]["task"] for record in records}))
+    titles = task_titles(record["settings"]["task"] for record in records)
     for record in records:
-        record["task"], record["other_code"] = titles[record["task_id"]], {}
-    for same in _groups(records, lambda record: record["task_id"]):
-        _add_code_to_names(same, "task")
-    for same_label in _groups(records, lambda record: (record["task"], record["settings"]["label"])):
-        by_settings = _groups(same_label, lambda record: record["settings_id"])
-        for record in same_label:
-            suffix = fingerprint(record["settings"] | {"task": None})  # The same on every task, for the aggregate.
-            record["algo"] = record["settings"]["label"] + f" #{suffix[:6]}" * (len(by_settings) > 1)
-        for same in by_settings:
-            _add_code_to_names(same, "algo")
+        record["task"], record["algo"] = titles[record["task_id"]], record["settings"]["label"]
+    for same_task in _groups(records, lambda record: record["task_id"]):
+        _add_code_to_names(same_task, "task")
+    for same_label in _groups(records, lambda record: (record["task"], record["algo"])):
+        _add_settings_to_names(same_label)
+        for same_settings in _groups(same_label, lambda record: record["settings_id"]):
+            _add_code_to_names(same_settings, "algo")
     return records
 
 
-def _groups(records: list[RunRecord], key: Callable[[RunRecord], Any]) -> list[list[RunRecord]]:
+def task_titles(tasks: Iterable[dict[str, Any]]) -> dict[str, str]:
+    """By fingerprint, each task's title: the env, the budget, and whatever else tells it from another with the same."""
+    titles = {}
+    for same in _groups(tasks, _short_title):
+        names = _differing(same)
+        for task in same:
+            titles[fingerprint(task)] = ", ".join([_short_title(task), *(f"{name}={task[name]}" for name in names)])
+    return titles
+
+
+def _short_title(task: dict[str, Any]) -> str:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in task["env_kwargs"].items())
+    env = f"{task['env']} ({arguments})" if arguments else task["env"]
+    return f"{env}, {task['n_timesteps']:,} steps"
+
+
+def _differing(mappings: list[dict[str, Any]]) -> list[str]:
+    """The keys on which some of `mappings` disagree, or which some lack."""
+    names = sorted({name for one in mappings for name in one})
+    return [name for name in names if any(one.get(name, ...) != mappings[0].get(name, ...) for one in mappings)]
+
+
+def _groups(records: Iterable[RunRecord], key: Callable[[RunRecord], Any]) -> list[list[RunRecord]]:
     groups = defaultdict(list)
     for record in records:
         groups[key(record)].append(record)
@@ -64,30 +83,32 @@ def _each_run_once(records: list[RunRecord]) -> list[RunRecord]:
     return list(kept.values())
 
 
+def _add_settings_to_names(records: list[RunRecord]) -> None:
+    """Runs that share a label but not their settings each get a hash of those."""
+    if len({record["settings_id"] for record in records}) == 1:
+        return
+    settings = [record["settings"] for record in records]
+    values = [{"algo": one["algo"], "device": one["device"], **one["hyperparams"]} for one in settings]
+    names = _differing(values)
+    for record, own in zip(records, values, strict=True):
+        # Without the task, so that the aggregate finds one name on every task.
+        record["algo"] += f" #{fingerprint(record['settings'] | {'task': None})[:6]}"
+        here = ", ".join(f"{name} is {own.get(name, 'not set')}" for name in names)
+        record["notes"].append(f"Kept apart from runs with the same label and other settings. Here {here}.")
+
+
 def _add_code_to_names(records: list[RunRecord], part: str) -> None:
     """Among runs of equal settings, only those of the present code keep the plain name of their task or algorithm."""
     found_codes = {record["current"][part] for record in records if part in record["current"]}
     current = found_codes.pop() if len(found_codes) == 1 else None  # Joined folders may disagree.
     versions = _groups(records, lambda record: fingerprint(record["used"][part]))
     codes = [same[0]["used"][part] for same in versions]
-    differing = sorted({name for one in codes for name in one if any(one[name] != other.get(name) for other in codes)})
     present = [any(current in (None, fingerprint(one["code"][part])) for one in same) for same in versions]
     for same, code, is_present in zip(versions, codes, present, strict=True):
         if is_present and sum(present) == 1:
             continue
+        note = f"Kept apart from runs of another version of the {'env' if part == 'task' else 'algorithm'}'s code."
+        here = ", ".join(f"{name} is {code.get(name, 'not recorded')}" for name in _differing(codes))
         for record in same:
             record[part] += f" ({'code' if is_present else 'outdated code'} {fingerprint(code)[:6]})"
-            record["other_code"][part] = {name: code.get(name, "not recorded") for name in differing}
-
-
-def task_titles(tasks: dict[str, dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """A title for each task: the env and the budget, and whatever else tells it from another with the same."""
-    by_title = defaultdict(list)
-    for key, task in tasks.items():
-        arguments = ", ".join(f"{name}={value!r}" for name, value in task["env_kwargs"].items())
-        env = f"{task['env']} ({arguments})" if arguments else task["env"]
-        by_title[f"{env}, {task['n_timesteps']:,} steps"].append(key)
-    for title, keys in by_title.items():
-        differing = [name for name in tasks[keys[0]] if any(tasks[k][name] != tasks[keys[0]][name] for k in keys)]
-        for key in keys:
-            yield key, ", ".join([title, *(f"{name}={tasks[key][name]}" for name in differing)])
+            record["notes"].append(f"{note} Here {here}." if here else note)

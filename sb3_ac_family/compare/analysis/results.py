@@ -71,6 +71,8 @@ def final_scores(results: pd.DataFrame) -> pd.DataFrame:
 
 def load(*folders: str | os.PathLike[str]) -> list[RunRecord]:
     """The records of the folders, each run once, with the names under which its `task` and its `algo` are shown."""
+    if not folders:
+        raise ComparisonError("Give at least one output folder of a comparison.")
     found: list[RunRecord] = []
     for folder in folders:
         if not (in_folder := read_records(Path(folder))):

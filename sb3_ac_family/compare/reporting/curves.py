@@ -9,23 +9,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from sb3_ac_family.compare.analysis import statistics
 from sb3_ac_family.compare.errors import ComparisonError
-from sb3_ac_family.compare.reporting.drawing import (
-    CLOCKS,
-    PLAIN_TEXT,
-    PRINT,
-    Styles,
-    check_clock,
-    column_page,
-    draw_band,
-    legend_handle,
-    scale_time,
-    style_axes,
-    styles_of,
-)
+from sb3_ac_family.compare.reporting import drawing
 from sb3_ac_family.compare.reporting.formatting import count
 
 WIDTH, ROW_HEIGHT, DPI = 12.0, 3.8, 100
@@ -62,15 +51,15 @@ def plot_curves(results: pd.DataFrame, clock: str = "wall") -> Figure:
     """
     if results.empty:
         raise ComparisonError("There is nothing to plot: results has no rows.")
-    return draw_rows(list(curves_by_task(results, clock, styles_of(results["algo"]), {})))
+    return draw_rows(list(curves_by_task(results, clock, drawing.styles_of(results["algo"]), {})))
 
 
 def curves_by_task(
-    results: pd.DataFrame, clock: str, styles: Styles, failures: Mapping[tuple[str, str], int]
+    results: pd.DataFrame, clock: str, styles: drawing.Styles, failures: Mapping[tuple[str, str], int]
 ) -> Iterator[TaskCurves]:
     """The curves of each task. `failures` counts the failed runs by task and algorithm."""
-    check_clock(clock)
-    seconds_column, seconds_label = CLOCKS[clock]
+    drawing.check_clock(clock)
+    seconds_column, seconds_label = drawing.CLOCKS[clock]
     for task, rows in results.groupby("task", sort=False):
         curves = []
         for algo, runs in rows.groupby("algo", sort=False):
@@ -85,7 +74,7 @@ def curves_by_task(
         yield TaskCurves(str(task), curves, rows["optimum"].iloc[0], seconds_label)
 
 
-@mpl.rc_context(PLAIN_TEXT)
+@mpl.rc_context(drawing.PLAIN_TEXT)
 def draw_rows(tasks: Sequence[TaskCurves]) -> Figure:
     """For a screen."""
     figure = Figure(figsize=(WIDTH, ROW_HEIGHT * len(tasks)), dpi=DPI)
@@ -108,28 +97,28 @@ def draw_rows(tasks: Sequence[TaskCurves]) -> Figure:
     return figure
 
 
-@mpl.rc_context(PRINT)
+@mpl.rc_context(drawing.PRINT)
 def draw_page(task: TaskCurves) -> Figure:
     """For a paper's column."""
-    figure = column_page(3.5, task.title, _legend(task))
+    figure = drawing.column_page(3.5, task.title, _legend(task))
     by_steps, by_time = figure.subplots(2, 1, sharey=True)
     _draw_task(by_steps, by_time, task)
     by_time.set_ylabel(by_steps.get_ylabel())
-    scale_time(by_time, [curve.seconds for curve in task.curves])
+    drawing.scale_time(by_time, [curve.seconds for curve in task.curves])
     return figure
 
 
 def _legend(task: TaskCurves) -> list[tuple]:
-    optimum = [(legend_handle(OPTIMUM), "exact optimum")] if np.isfinite(task.optimum) else []
-    return [(legend_handle(curve.style), curve.label) for curve in task.curves] + optimum
+    optimum = [(Line2D([], [], **OPTIMUM), "exact optimum")] if np.isfinite(task.optimum) else []
+    return [(Line2D([], [], **curve.style), curve.label) for curve in task.curves] + optimum
 
 
 def _draw_task(by_steps: Axes, by_time: Axes, task: TaskCurves) -> None:
     for curve in task.curves:
-        draw_band(by_steps, curve.steps, curve.returns, curve.style)
-        draw_band(by_time, curve.seconds, curve.returns, curve.style)
+        drawing.draw_band(by_steps, curve.steps, curve.returns, curve.style)
+        drawing.draw_band(by_time, curve.seconds, curve.returns, curve.style)
     for axes in (by_steps, by_time):
-        style_axes(axes)
+        drawing.style_axes(axes)
         if np.isfinite(task.optimum):
             axes.axhline(task.optimum, **OPTIMUM)
             axes.autoscale(axis="y")

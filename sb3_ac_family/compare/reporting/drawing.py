@@ -108,11 +108,6 @@ def column_page(inches: float, title: str, legend: Sequence[tuple[Line2D, str]] 
     return figure
 
 
-def legend_handle(style: dict[str, Any]) -> Line2D:
-    """A legend's sample of a line."""
-    return Line2D([], [], **style)
-
-
 @mpl.rc_context(PRINT)
 def to_pdf(pages: Iterable[Figure]) -> bytes:
     """The same pages give the same bytes."""

@@ -1,6 +1,5 @@
 """The five figures of an aggregate, each as wide as a paper's column."""
 
-from collections.abc import Iterator
 from textwrap import fill
 from typing import Any
 
@@ -8,21 +7,12 @@ import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from sb3_ac_family.compare.analysis.aggregation import ESTIMATE, Aggregate
-from sb3_ac_family.compare.reporting.drawing import (
-    CLOCKS,
-    PRINT,
-    Styles,
-    check_clock,
-    column_page,
-    draw_band,
-    legend_handle,
-    scale_time,
-    style_axes,
-    styles_of,
-)
+from sb3_ac_family.compare.reporting import drawing
+from sb3_ac_family.compare.reporting.drawing import Styles, draw_band
 from sb3_ac_family.compare.reporting.formatting import absent_runs
 
 MOST_PAIRS = 10
@@ -43,20 +33,20 @@ def plot_aggregate(aggregate: Aggregate, clock: str = "wall") -> dict[str, Figur
         aggregate: What `aggregate` returns.
         clock: `"wall"` or `"cpu"`, the seconds on the time axis.
     """
-    return draw_panels(aggregate, clock, styles_of(aggregate.scores["algo"]))
+    return draw_panels(aggregate, clock, drawing.styles_of(aggregate.scores["algo"]))
 
 
-@mpl.rc_context(PRINT)
+@mpl.rc_context(drawing.PRINT)
 def draw_panels(aggregate: Aggregate, clock: str, styles: Styles) -> dict[str, Figure]:
     """With the styles that the algorithms have in the other figures of a report."""
-    check_clock(clock)
+    drawing.check_clock(clock)
     labels, over = _labels(aggregate), f"over {len(aggregate.tasks)} tasks"
-    legend = [(legend_handle(styles[algo]), label) for algo, label in labels.items()]
+    legend = [(Line2D([], [], **styles[algo]), label) for algo, label in labels.items()]
     figures = {}
 
     def panel(name: str, title: str, **names: Any) -> Axes:
-        figures[name] = column_page(1.9, f"{title} {over}", legend)
-        style_axes(axes := figures[name].subplots())
+        figures[name] = drawing.column_page(1.9, f"{title} {over}", legend)
+        drawing.style_axes(axes := figures[name].subplots())
         axes.set(**names)
         return axes
 
@@ -65,7 +55,7 @@ def draw_panels(aggregate: Aggregate, clock: str, styles: Styles) -> dict[str, F
     figures["iqm"].axes[0].set_xlabel("Normalised score")
 
     axes = panel("profiles", "Performance profiles", xlabel="Normalised score τ", ylabel="Share of runs above τ")
-    for index, (algo, rows) in enumerate(_by_algo(aggregate.profiles)):
+    for index, (algo, rows) in enumerate(aggregate.profiles.groupby("algo", sort=False)):
         # Profiles often coincide for a stretch, so their markers are staggered.
         every = (index * 12 // len(labels), 12)
         draw_band(
@@ -76,15 +66,16 @@ def draw_panels(aggregate: Aggregate, clock: str, styles: Styles) -> dict[str, F
 
     same_budget = aggregate.tasks["timesteps"].nunique() == 1
     steps, steps_label = ("timesteps", "Steps") if same_budget else ("budget_share", "Share of each task's steps")
-    seconds, seconds_label = CLOCKS[clock]
+    seconds, seconds_label = drawing.CLOCKS[clock]
     by_steps = panel("steps", "Learning by steps,", xlabel=steps_label, ylabel=IQM)
     by_time = panel("time", "Learning by time,", xlabel=seconds_label.replace("Training", "Mean training"), ylabel=IQM)
-    for algo, rows in _by_algo(aggregate.curves):
+    curves = aggregate.curves.groupby("algo", sort=False)
+    for algo, rows in curves:
         draw_band(by_steps, rows[steps], rows[ESTIMATE].T.to_numpy(), styles[algo])
         draw_band(by_time, rows[seconds], rows[ESTIMATE].T.to_numpy(), styles[algo])
     by_steps.set_xlim(left=0)
     by_steps.xaxis.set_major_formatter(EngFormatter(sep="") if same_budget else PercentFormatter(1))
-    scale_time(by_time, [rows[seconds].to_numpy() for _, rows in _by_algo(aggregate.curves)])
+    drawing.scale_time(by_time, [rows[seconds].to_numpy() for _, rows in curves])
     return figures
 
 
@@ -94,14 +85,10 @@ def _labels(aggregate: Aggregate) -> dict[str, str]:
     return {algo: f"{algo} ({text})" if text else algo for algo, text in absent.items()}
 
 
-def _by_algo(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    return ((str(algo), rows) for algo, rows in table.groupby("algo", sort=False))
-
-
 def _intervals(rows: pd.DataFrame, names: list[str], styles: Styles, title: str) -> Figure:
     lines = max((name.count("\n") + 1 for name in names), default=1)
-    figure = column_page(0.6 + len(rows) * (0.07 + 0.115 * lines), title)
-    style_axes(axes := figure.subplots())
+    figure = drawing.column_page(0.6 + len(rows) * (0.07 + 0.115 * lines), title)
+    drawing.style_axes(axes := figure.subplots())
     for place, row in enumerate(rows.to_dict("records")):
         style = styles[row["algo"]]
         axes.plot([row["low"], row["high"]], [place, place], color=style["color"], marker="|", linewidth=1.4)

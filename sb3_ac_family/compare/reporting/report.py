@@ -22,11 +22,9 @@ from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.experiments import zoo_program
 from sb3_ac_family.compare.reporting.curves import TaskCurves, curves_by_task, draw_page, draw_rows
 from sb3_ac_family.compare.reporting.drawing import check_clock, styles_of, to_pdf, to_svg
-from sb3_ac_family.compare.reporting.formatting import Table
 from sb3_ac_family.compare.reporting.latex import summary_tex
-from sb3_ac_family.compare.reporting.overview import Overview, build_overview
 from sb3_ac_family.compare.reporting.panels import DESCRIPTIONS, draw_panels
-from sb3_ac_family.compare.reporting.sections import build_sections
+from sb3_ac_family.compare.reporting.sections import Section, Table, build_overview, build_sections
 from sb3_ac_family.compare.store import RunRecord
 from sb3_ac_family.files.atomic import atomic_write
 
@@ -97,14 +95,14 @@ def reference_for(output: Path, reference_scores: ReferenceScores | None) -> Bou
 
 def _across_tasks(
     results: pd.DataFrame, records: list[RunRecord], reference: Bounds | None
-) -> tuple[Aggregate | None, Overview | None]:
+) -> tuple[Aggregate | None, Section | None]:
     if len({record["task"] for record in records}) < 2:
         return None, None
     try:
         aggregate = aggregate_runs(results, records, reference)
     except NoAggregateError as error:
         why, *notes = str(error).splitlines()
-        return None, Overview("Across tasks", why, notes)
+        return None, Section("Across tasks", why, notes)
     return aggregate, build_overview(aggregate)
 
 
@@ -135,17 +133,6 @@ def _pixels(task: TaskCurves) -> np.ndarray:
     pixels = np.array(canvas.buffer_rgba())
     figure.clear()
     return pixels
-
-
-def scores_html(results: pd.DataFrame, n_failures: int = 0) -> str:
-    """For a notebook: the final scores, with a row for each task and algorithm."""
-    scores = summarize(results)[["task", "algo", "seeds", "mean", "mean_low", "mean_high", "train_seconds"]]
-    table = scores.to_html(
-        index=False, na_rep="", float_format="{:.4g}".format, classes="tex2jax_ignore mathjax_ignore"
-    )
-    return table + (
-        f"<p>Failed runs, which are left out: {n_failures}. See <code>failures</code>.</p>" * bool(n_failures)
-    )
 
 
 def _png(pixels: np.ndarray) -> bytes:

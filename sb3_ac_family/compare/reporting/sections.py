@@ -1,32 +1,60 @@
-"""What the report says about each task, as plain text that the Markdown and the HTML both lay out."""
+"""What the report says across tasks and about each one, as plain text that the Markdown and the HTML both lay out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sb3_ac_family.compare.analysis.aggregation import ESTIMATE, Aggregate
 from sb3_ac_family.compare.analysis.results import pairwise
 from sb3_ac_family.compare.analysis.statistics import CONFIDENCE, MIN_SEEDS
-from sb3_ac_family.compare.reporting.formatting import Table, count, number, pair_table, with_interval
+from sb3_ac_family.compare.reporting.formatting import count, number
 from sb3_ac_family.compare.store import RunRecord
+
+Table = list[list[str]]  # The first row is the header.
 
 
 @dataclass(frozen=True)
 class Section:
-    """The part of the report about one task."""
+    """The part of the report about one task, or about all of them. What is empty is not shown."""
 
     title: str
     method: str
-    verdict: str
-    scores: Table
-    pairs: Table
     notes: list[str]
-    failures: list[RunRecord]
-    experiments: list[RunRecord]  # One finished run of each, to show its settings.
+    verdict: str = ""
+    scores: Table = field(default_factory=list)
+    pairs: Table = field(default_factory=list)
+    scales: Table = field(default_factory=list)
+    failures: list[RunRecord] = field(default_factory=list)
+    experiments: list[RunRecord] = field(default_factory=list)  # One finished run of each, to show its settings.
+
+
+def build_overview(aggregate: Aggregate) -> Section:
+    """The section across tasks, with a column for failed or missing runs only if there are any."""
+
+    def estimate(row: Any, digits: int) -> str:
+        return _with_interval(*(f"{row[name]:z.{digits}f}" for name in ESTIMATE))
+
+    interval = " (95% interval)" if aggregate.scores["low"].notna().any() else ""
+    absent = [kind for kind in ("failed", "missing") if aggregate.scores[f"{kind}_runs"].any()]
+    scores = [
+        [row["algo"], estimate(row, 3), str(row["runs"]), *(str(row[f"{kind}_runs"]) for kind in absent)]
+        for row in aggregate.scores.to_dict("records")
+    ]
+    cells = {(row["algo"], row["other"]): estimate(row, 2) for row in aggregate.improvement.to_dict("records")}
+    scales = [[row["task"], number(row["low"]), number(row["high"])] for row in aggregate.tasks.to_dict("records")]
+    return Section(
+        title=f"Across {len(aggregate.tasks)} tasks",
+        method=f"{aggregate.normalisation} IQM is the mean of the middle half of all runs' normalised final scores.",
+        notes=aggregate.notes,
+        scores=[["Algorithm", f"IQM{interval}", "Runs", *map(str.title, absent)], *scores],
+        pairs=_pair_table(list(aggregate.scores["algo"]), cells),
+        scales=[["Task", "Low (0)", "High (1)"], *scales],
+    )
 
 
 def build_sections(records: list[RunRecord], results: pd.DataFrame, summary: pd.DataFrame) -> list[Section]:
@@ -37,18 +65,18 @@ def build_sections(records: list[RunRecord], results: pd.DataFrame, summary: pd.
         finished = [run for run in runs if "error" not in run]
         failures = [run for run in runs if "error" in run]
         scores, pairs = summary[summary["task"] == title], all_pairs[all_pairs["task"] == title]
-        sections.append(
-            Section(
-                title=title,
-                method=_method(runs[0]),
-                verdict=verdict(scores, pairs, len(failures)),
-                scores=_score_table(scores),
-                pairs=_pair_table(list(scores["algo"]), pairs),
-                notes=list(_notes(finished)),
-                failures=failures,
-                experiments=[next(same) for _, same in groupby(finished, key=lambda run: run["algo"])],
-            )
+        cells = {(row["algo"], row["other"]): _probability(row) for row in pairs.to_dict("records")}
+        section = Section(
+            title=title,
+            method=_method(runs[0]),
+            notes=list(_notes(finished)),
+            verdict=verdict(scores, pairs, len(failures)),
+            scores=_score_table(scores) if finished else [],
+            pairs=_pair_table(list(scores["algo"]), cells),
+            failures=failures,
+            experiments=[next(same) for _, same in groupby(finished, key=lambda run: run["algo"])],
         )
+        sections.append(section)
     return sections
 
 
@@ -77,46 +105,42 @@ def _method(record: RunRecord) -> str:
     return method if record["optimum"] is None else f"{method} Exact optimum: {number(record['optimum'])}."
 
 
-def _estimate(row: Any, name: str) -> str:
-    return with_interval(*(number(row[name + end]) for end in ("", "_low", "_high")))
+def _with_interval(value: str, low: str, high: str) -> str:
+    """With too few seeds the ends are NaN, and are left out."""
+    return value if low == "nan" else f"{value} ({low} to {high})"
 
 
 def _score_table(scores: pd.DataFrame) -> Table:
-    if scores.empty:
-        return []
+    def estimate(name: str) -> map:
+        return map(_with_interval, *(scores[name + end].map(number) for end in ("", "_low", "_high")))
+
     interval = " (95% interval)" if scores["mean_low"].notna().any() else ""
-    header = ["Algorithm", "Seeds", f"Mean{interval}", f"IQM{interval}", "Range", "Steps/s", "Steps/CPU s"]
-    table = [header] + [
-        [
-            row["algo"],
-            str(row["seeds"]),
-            _estimate(row, "mean"),
-            _estimate(row, "iqm"),
-            f"{number(row['min'])} to {number(row['max'])}",
-            f"{row['steps_per_second']:,.0f}",
-            f"{row['steps_per_cpu_second']:,.0f}",
-        ]
-        for row in scores.to_dict("records")
-    ]
-    if scores["exact_mean"].notna().any():
-        exact = ["Exact mean", *("" if np.isnan(value) else number(value) for value in scores["exact_mean"])]
-        for row, cell in zip(table, exact, strict=True):
-            row.insert(5, cell)
-    return table
-
-
-def _pair_table(algos: list[str], pairs: pd.DataFrame) -> Table:
-    cells = {
-        (row["algo"], row["other"]): f"{row['probability']:.2f}"
-        + ("" if np.isnan(row["p_value"]) else f" (p = {row['p_value']:.2g})")
-        for row in pairs.to_dict("records")
+    columns = {
+        "Algorithm": scores["algo"],
+        "Seeds": scores["seeds"].map(str),
+        f"Mean{interval}": estimate("mean"),
+        f"IQM{interval}": estimate("iqm"),
+        "Range": scores["min"].map(number) + " to " + scores["max"].map(number),
+        "Exact mean": scores["exact_mean"].map(number).replace("nan", ""),
+        "Steps/s": scores["steps_per_second"].map("{:,.0f}".format),
+        "Steps/CPU s": scores["steps_per_cpu_second"].map("{:,.0f}".format),
     }
-    return pair_table(algos, cells)
+    if scores["exact_mean"].isna().all():
+        del columns["Exact mean"]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def _probability(pair: Mapping[Any, Any]) -> str:
+    return f"{pair['probability']:.2f}" + ("" if np.isnan(pair["p_value"]) else f" (p = {pair['p_value']:.2g})")
+
+
+def _pair_table(algos: list[str], cells: Mapping[tuple[str, str], str]) -> Table:
+    """A row and a column for each algorithm."""
+    rows = [[algo, *(cells.get((algo, other), "") for other in algos)] for algo in algos]
+    return [["Beats", *algos], *rows] if cells else []
 
 
 def _notes(finished: list[RunRecord]) -> Iterator[str]:
-    if finished and "task" in finished[0]["other_code"]:
-        yield _other_code("env", finished[0]["other_code"]["task"])
     by_algo = {algo: list(runs) for algo, runs in groupby(finished, key=lambda run: run["algo"])}
     algos_by_note = defaultdict(list)
     for algo, runs in by_algo.items():
@@ -131,14 +155,6 @@ def _notes(finished: list[RunRecord]) -> Iterator[str]:
             )
         if unchanged := sum(not run["policy_changed"] for run in runs):
             notes.append(f"In {count(unchanged, 'run')} the policy never changed: is the budget below one update?")
-        same_label = [
-            other[0] for other in by_algo.values() if other[0]["settings"]["label"] == runs[0]["settings"]["label"]
-        ]
-        if len({other["settings_id"] for other in same_label}) > 1:
-            differing = _differing_settings(runs[0], same_label)
-            notes.append(f"Kept apart from runs with the same label and other settings. {differing}.")
-        if "algo" in runs[0]["other_code"]:
-            notes.append(_other_code("algorithm", runs[0]["other_code"]["algo"]))
         for note in notes:
             algos_by_note[note].append(algo)
     for note, algos in algos_by_note.items():
@@ -159,11 +175,6 @@ def _notes(finished: list[RunRecord]) -> Iterator[str]:
         yield f"These runs were made with different package versions: {'; '.join(mixed)}."
 
 
-def _other_code(subject: str, versions: dict[str, str]) -> str:
-    here = ", ".join(f"{name} is {version}" for name, version in versions.items())
-    return f"Kept apart from runs of another version of the {subject}'s code." + f" Here {here}." * bool(here)
-
-
 def _episode_error(runs: list[RunRecord]) -> float | None:
     """The standard error that sampling the episodes adds to a score, if it exceeds that of the mean over seeds."""
     if len(runs) < MIN_SEEDS or all("evaluation_seed" in run for run in runs):
@@ -171,16 +182,3 @@ def _episode_error(runs: list[RunRecord]) -> float | None:
     means, deviations = ([run["evaluations"][name][-1] for run in runs] for name in ("mean_return", "std_return"))
     error = float(np.mean(deviations) / np.sqrt(runs[0]["settings"]["task"]["eval_episodes"]))
     return error if error > max(np.std(means, ddof=1) / np.sqrt(len(runs)), 1e-9) else None
-
-
-def _differing_settings(record: RunRecord, same_label: list[RunRecord]) -> str:
-    """The settings in which `record` differs from any run with the same label."""
-
-    def flat(run: RunRecord) -> dict[str, Any]:
-        settings = run["settings"]
-        return {"algo": settings["algo"], "device": settings["device"], **settings["hyperparams"]}
-
-    own, others = flat(record), [flat(other) for other in same_label]
-    names = sorted({name for other in others for name in other})
-    differing = [name for name in names if any(other.get(name, ...) != own.get(name, ...) for other in others)]
-    return "Here " + ", ".join(f"{name} is {own.get(name, 'not set')}" for name in differing)
