@@ -1,8 +1,7 @@
 """Reading an entry as its author meant it, and naming the key where the zoo would fail on it without saying why."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
 
@@ -43,7 +42,7 @@ def read_entry(entry: Mapping[str, Any], algorithm: type, env_id: str) -> dict[s
         if value is None and name in ("monitor_kwargs", "env_kwargs", "noise_type", "clip_range_vf"):
             del read[name]  # The zoo fails on a None here, where it means the same as no key.
             continue
-        with _naming_key(name, value):
+        try:
             if name == "env_kwargs":
                 read[name] = read_env_kwargs(env_id, _mapping(value))
             elif name in EXPRESSIONS:
@@ -53,6 +52,8 @@ def read_entry(entry: Mapping[str, Any], algorithm: type, env_id: str) -> dict[s
                     load_path(path)
             elif name in SCHEDULES:
                 _check_schedule(value)
+        except Exception as error:  # An expression or an import can raise anything.
+            raise ValueError(f"{name} is {value!r}: {describe_cause(error)}") from error
     return read
 
 
@@ -90,13 +91,9 @@ def check_observations(space: gym.Space) -> None:
             )
 
 
-@contextmanager
-def _naming_key(name: str, value: Any) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # An expression or an import can raise anything.
-        cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise ValueError(f"{name} is {value!r}: {cause}") from error
+def describe_cause(error: Exception) -> str:
+    """The message of an error, after its type unless that is a plain `ValueError`."""
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:

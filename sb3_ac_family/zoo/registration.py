@@ -16,17 +16,13 @@ def register() -> None:
     """Add every algorithm of the package to rl-zoo3, and `MaskablePPO`. Calling it again changes nothing."""
     for key, algorithm in ALGORITHMS.items():
         register_algorithm(key, algorithm, hyperparams_path(key))
-    _register_maskable_ppo()
 
-
-def _register_maskable_ppo() -> None:
-    """With the entries and the search space of the zoo's PPO."""
     import rl_zoo3
     from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
     from sb3_ac_family.zoo.maskable import MaskablePPO
 
-    if MASKABLE_PPO not in rl_zoo3.ALGOS:
+    if MASKABLE_PPO not in rl_zoo3.ALGOS:  # It has the entries and the search space of the zoo's PPO.
         register_algorithm(MASKABLE_PPO, ZooAlgorithm(MaskablePPO), built_in_file("ppo"))
         HYPERPARAMS_SAMPLER[MASKABLE_PPO] = HYPERPARAMS_SAMPLER["ppo"]
         HYPERPARAMS_CONVERTER[MASKABLE_PPO] = HYPERPARAMS_CONVERTER["ppo"]

@@ -12,7 +12,7 @@ import pandas as pd
 from sb3_ac_family.compare.analysis import stratified
 from sb3_ac_family.compare.analysis.reference import Bounds, ReferenceScores, read_reference
 from sb3_ac_family.compare.analysis.results import load, to_frame
-from sb3_ac_family.compare.analysis.selection import Selection, select
+from sb3_ac_family.compare.analysis.selection import select
 from sb3_ac_family.compare.analysis.stratified import Strata
 from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.store import RunRecord
@@ -89,7 +89,7 @@ def aggregate(
     folders = [source for source in sources if not isinstance(source, pd.DataFrame)]
     if len(sources) == 1 and isinstance(sources[0], pd.DataFrame):
         return aggregate_runs(sources[0], [], reference)
-    if not folders or len(folders) < len(sources):
+    if len(folders) < len(sources):
         raise ComparisonError("Give aggregate either output folders or one DataFrame of results.")
     records = load(*folders)
     return aggregate_runs(to_frame(records), records, reference)
@@ -101,10 +101,8 @@ def aggregate_runs(results: pd.DataFrame, records: Sequence[RunRecord], referenc
         raise ComparisonError("Some results have no finite mean_return. Drop those runs, and they count as missing.")
     chosen = select(results, records, reference)
     if len(chosen.bounds) < 2 or not chosen.algos:
-        need = (
-            "There is no aggregate: it needs an algorithm with finished runs on two or more tasks, and on all of them."
-        )
-        raise NoAggregateError("\n".join([need, *chosen.notes]))
+        need = "it needs an algorithm with finished runs on two or more tasks, and on all of them."
+        raise NoAggregateError("\n".join([f"There is no aggregate: {need}", *chosen.notes]))
 
     runs = results[results["task"].isin(chosen.bounds) & results["algo"].isin(chosen.algos)]
     shares, steps = _common_points(runs)
@@ -139,7 +137,7 @@ def aggregate_runs(results: pd.DataFrame, records: Sequence[RunRecord], referenc
         improvement=pd.DataFrame(pairs, columns=["algo", "other", *ESTIMATE]),
         curves=pd.concat(curves, ignore_index=True),
         tasks=pd.DataFrame(scales, columns=["task", "low", "high", "timesteps"]),
-        left_out=_left_out(chosen),
+        left_out=chosen.left_out,
         normalisation=BY_RANGE if reference is None else BY_REFERENCE,
         notes=notes,
     )
@@ -174,10 +172,3 @@ def _points(
         scores.append((returns - low) / (high - low))
         costs.append([steps[task], *(wide[name][steps[task]].mean().to_numpy() for name in names)])
     return scores, dict(zip(["timesteps", *names], np.mean(costs, axis=0), strict=True))
-
-
-def _left_out(chosen: Selection) -> pd.DataFrame:
-    algos = chosen.counts.drop(chosen.algos).reset_index().to_dict("records")
-    return pd.DataFrame(
-        [*algos, *({"task": task} for task in chosen.tasks_left_out)], columns=["algo", "task", *COUNTS]
-    )

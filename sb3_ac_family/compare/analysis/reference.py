@@ -6,11 +6,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 
-from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
+from sb3_ac_family.compare.errors import ComparisonError, nearest
 from sb3_ac_family.zoo.values import DOTTED, WITH_COMMAS
 
 Bounds = dict[str, tuple[float, float]]
@@ -21,26 +21,24 @@ LAYOUT = "Write a CSV file with the header env,low,high and rows such as CartPol
 
 def read_reference(scores: ReferenceScores) -> Bounds:
     """The checked scores of a mapping or of a CSV file."""
-    if not isinstance(scores, Mapping | str | os.PathLike):
+    if isinstance(scores, Mapping):
+        rows = [("reference_scores", *row) for row in scores.items()]
+    elif isinstance(scores, str | os.PathLike):
+        rows = list(_read(Path(scores)))
+    else:
         raise ComparisonError("reference_scores must be a CSV file's path, or a dict as in {'CartPole-v1': (22, 500)}.")
-    rows = (
-        [("reference_scores", *row) for row in scores.items()] if isinstance(scores, Mapping) else _read(Path(scores))
-    )
-    problems = Problems()
     found: Bounds = {}
     for place, name, pair in rows:
-        with problems.noting(place):
-            ends = tuple(pair) if isinstance(pair, Iterable) else ()
-            if not isinstance(name, str) or not name:
-                raise ComparisonError(f"{place}: {name!r} is no env id.")
-            if len(ends) != 2 or not all(isinstance(end, Real) and math.isfinite(end) for end in ends):
-                raise ComparisonError(f"{place}: {name} needs two finite numbers, low and high, not {pair!r}.")
-            if ends[0] >= ends[1]:
-                raise ComparisonError(f"{place}: the low score of {name}, {ends[0]:g}, must be below the high one.")
-            if _folded(name) in map(_folded, found):
-                raise ComparisonError(f"{place}: {name} appears twice. Keep one.")
-            found[name] = (float(ends[0]), float(ends[1]))
-    problems.raise_any()
+        ends = tuple(pair) if isinstance(pair, Iterable) else ()
+        if not isinstance(name, str) or not name:
+            raise ComparisonError(f"{place}: {name!r} is no env id.")
+        if len(ends) != 2 or not all(isinstance(end, Real) and math.isfinite(end) for end in ends):
+            raise ComparisonError(f"{place}: {name} needs two finite numbers, low and high, not {pair!r}.")
+        if ends[0] >= ends[1]:
+            raise ComparisonError(f"{place}: the low score of {name}, {ends[0]:g}, must be below the high one.")
+        if _folded(name) in map(_folded, found):
+            raise ComparisonError(f"{place}: {name} appears twice. Keep one.")
+        found[name] = (float(ends[0]), float(ends[1]))
     return found
 
 
@@ -64,9 +62,10 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s'\"]", "", name.lower()).replace(":", "=")
 
 
-def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
+def _read(path: Path) -> Iterator[tuple[str, str, tuple[float, float]]]:
+    """For each row, where it is in the file, its name and its two scores."""
     lines = io.StringIO(_text(path).replace("−", "-"), newline=None).readlines()
-    # Excel heeds a first line such as "sep=;".
+    # A first line such as "sep=;" is meant for Excel.
     numbered = [(n, line) for n, line in enumerate(lines, 1) if line.strip() and not line.startswith(("#", "sep="))]
     delimiter = max(",;\t", key=numbered[0][1].count) if numbered else ","
     try:
@@ -83,19 +82,16 @@ def _read(path: Path) -> list[tuple[str, str, tuple[float, float]]]:
         raise ComparisonError(f"{path} has no rows. {LAYOUT}")
 
     point_is_decimal = _has_decimal_points([cell for _, cells in rows[1:] for cell in cells], delimiter)
-    problems, found = Problems(), []
     for n, cells in rows[1:]:
-        with problems.noting(place := f"{path}, line {n}"):
-            if len(cells) <= max(map(max, columns)) or any(cells[len(header) :]):
-                raise ComparisonError(
-                    f"{place} has {len(cells)} cells under {len(header)} headings. "
-                    "Write numbers without commas, and put a name that has one in quotes."
-                )
-            name, low, high = (cells[index] for (index,) in columns)
-            ends = _number(low, point_is_decimal, place), _number(high, point_is_decimal, place)
-            found.append((place, name.removeprefix("'"), ends))
-    problems.raise_any()
-    return found
+        place = f"{path}, line {n}"
+        if len(cells) <= max(map(max, columns)) or any(cells[len(header) :]):
+            raise ComparisonError(
+                f"{place} has {len(cells)} cells under {len(header)} headings. "
+                "Write numbers without commas, and put a name that has one in quotes."
+            )
+        name, low, high = (cells[index] for (index,) in columns)
+        ends = _number(low, point_is_decimal, place), _number(high, point_is_decimal, place)
+        yield place, name.removeprefix("'"), ends  # The report's own CSV files put an apostrophe before some ids.
 
 
 def _text(path: Path) -> str:

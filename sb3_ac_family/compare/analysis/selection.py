@@ -22,12 +22,13 @@ class Selection:
 
     Attributes:
         counts: For every algorithm, left out or not, its `runs`, `failed_runs` and `missing_runs` on those tasks.
+        left_out: A row for each other `algo`, with its counts, and for each other `task`.
     """
 
     bounds: Bounds
     algos: list[str]
     counts: pd.DataFrame
-    tasks_left_out: list[str]
+    left_out: pd.DataFrame
     notes: list[str]
 
 
@@ -88,7 +89,9 @@ def select(results: pd.DataFrame, records: Sequence[RunRecord], reference: Bound
         notes.append(f"Tasks have from {min(most.values())} to {max(most.values())} seeds. Each weighs the same.")
     notes += _repeated_envs(bounds)
     notes += _mixed_code([record for record in records if record["task"] in bounds and record["algo"] in algos])
-    return Selection(bounds, algos, pd.DataFrame(counts, pd.Index(every_algo, name="algo")), list(reasons), notes)
+    table = pd.DataFrame(counts, pd.Index(every_algo, name="algo"))
+    others = table.drop(algos).reset_index().to_dict("records") + [{"task": task} for task in reasons]
+    return Selection(bounds, algos, table, pd.DataFrame(others, columns=["algo", "task", *counts]), notes)
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -49,22 +49,30 @@ def read_entries(path: Path, loader: type[NumberLoader] = NumberLoader) -> Entri
     return {str(name): entry for name, entry in entries.items()}
 
 
-def find_entry(entries: Entries, env_id: str, path: Path) -> tuple[str, dict[str, Any]]:
-    """The name and a copy of the entry for `env_id`: its own, else its latest older version's, else a general one."""
-    spec = gym.spec(env_id)
-    older = [f"{env_id.rpartition('-v')[0]}-v{version}" for version in reversed(range(spec.version or 0))]
-    general = ["atari", "default"] if ExperimentManager.is_atari(env_id) else ["default"]
-    for wanted in [env_id, *older, *general]:
-        names = [name for name in entries if name.strip().lower() == wanted.lower()]
-        if len(names) > 1:
-            raise ComparisonError(f"{path} has several entries for {wanted}: {', '.join(names)}. Keep one.")
-        if names:
-            return wanted, deepcopy(entries[names[0]])
-    raise ComparisonError(f"{path} has no entry for {env_id} and no 'default'. Its entries: {', '.join(entries)}.")
+class EntryFile:
+    """A hyperparameter file. The user's own is also checked for a repeated key and for a misspelt env id."""
 
+    def __init__(self, path: Path, is_users: bool) -> None:
+        self.path, self.is_users = path, is_users
+        self.entries = read_entries(path, StrictLoader if is_users else NumberLoader)
 
-def refuse_misspelt_entry(entries: Entries, env_id: str, path: Path) -> None:
-    """Stop a typo in an env id from silently selecting the file's `default` entry."""
-    known = {name.lower() for name in (*gym.registry, *GENERAL_ENTRIES)}
-    if typo := nearest(env_id, [name for name in entries if name.lower() not in known], cutoff=0.8):
-        raise ComparisonError(f"{path} has an entry for {typo!r}, which is no registered env. Did you mean {env_id}?")
+    def find(self, env_id: str) -> tuple[str, dict[str, Any]]:
+        """The name and a copy of the entry: the env's own, else its latest older version's, else a general one."""
+        older = [f"{env_id.rpartition('-v')[0]}-v{number}" for number in reversed(range(gym.spec(env_id).version or 0))]
+        general = ["atari", "default"] if ExperimentManager.is_atari(env_id) else ["default"]
+        for wanted in [env_id, *older, *general]:
+            names = [name for name in self.entries if name.strip().lower() == wanted.lower()]
+            if len(names) > 1:
+                raise ComparisonError(f"{self.path} has several entries for {wanted}: {', '.join(names)}. Keep one.")
+            if names:
+                if wanted == "default" and self.is_users:
+                    self._refuse_typo(env_id)
+                return wanted, deepcopy(self.entries[names[0]])
+        known = ", ".join(self.entries)
+        raise ComparisonError(f"{self.path} has no entry for {env_id} and no 'default'. Its entries: {known}.")
+
+    def _refuse_typo(self, env_id: str) -> None:
+        """A typo in an env id would silently select the `default` entry."""
+        known = {name.lower() for name in (*gym.registry, *GENERAL_ENTRIES)}
+        if typo := nearest(env_id, [name for name in self.entries if name.lower() not in known], cutoff=0.8):
+            raise ComparisonError(f"{self.path} has an entry for {typo!r}, which is no env. Did you mean {env_id}?")

@@ -13,23 +13,16 @@ from gymnasium import spaces
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_wrapper_class
 
-from sb3_ac_family.compare.errors import ComparisonError, Problems, nearest
+from sb3_ac_family.compare.errors import ComparisonError, nearest
 from sb3_ac_family.compare.experiments import MAX_SEED, SEEDS_PER_RUN, Experiment, Task, Variant, fingerprint, to_json
 from sb3_ac_family.compare.planning import catalogue
-from sb3_ac_family.compare.planning.hyperparams import (
-    Entries,
-    StrictLoader,
-    find_entry,
-    read_entries,
-    refuse_misspelt_entry,
-)
+from sb3_ac_family.compare.planning.hyperparams import EntryFile
 from sb3_ac_family.compare.planning.optimum import exact_optimum
 from sb3_ac_family.compare.provenance.code import algorithm_code, task_code
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.envs.time_limit import evaluation_steps
-from sb3_ac_family.zoo.checks import check_observations, read_entry, read_env_kwargs
+from sb3_ac_family.zoo.checks import check_observations, describe_cause, read_entry, read_env_kwargs
 from sb3_ac_family.zoo.entries import fit_to_observations
-from sb3_ac_family.zoo.values import NumberLoader
 
 MAX_LABEL_LENGTH = 80
 Optima = dict[str, tuple[float | None, list[str]]]  # By task, so that each is solved once.
@@ -70,11 +63,11 @@ def plan_seeds(seeds: int | Iterable[int]) -> list[int]:
 
 def import_packages(packages: Iterable[str]) -> None:
     """Import the modules that register the user's envs and algorithms."""
-    problems = Problems()
     for package in packages:
-        with problems.noting(f"Cannot import the package {package!r}"):
+        try:
             importlib.import_module(package)
-    problems.raise_any()
+        except Exception as error:  # A module can raise anything.
+            raise ComparisonError(f"Cannot import the package {package!r}: {type(error).__name__}: {error}") from error
 
 
 def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], options: Options) -> list[Experiment]:
@@ -83,48 +76,49 @@ def plan_experiments(variants: Sequence[Variant], env_ids: Sequence[str], option
         raise ComparisonError("A comparison needs at least one algorithm and one env.")
     import_packages(options.gym_packages)
 
-    problems = Problems()
+    problems: list[str] = []
     files = []
     labels = [variant.label for variant in variants]
     for variant in variants:
-        with problems.noting(variant.label):
+        with _noting(problems, variant.label):
             _check_variant(variant, labels)
-            files.append((variant, _read_file(variant)))
+            path = catalogue.shipped_file(variant.algo) if variant.conf is None else Path(variant.conf)
+            is_users = variant.conf is not None or catalogue.users_class(variant.algo) is not None
+            files.append((variant, EntryFile(path, is_users)))
 
     experiments = []
     optima: Optima = {}
     for env_id in env_ids:
         if env_id not in gym.registry:
-            problems.messages.append(
+            problems.append(
                 f"Unknown env {env_id!r}. The nearest is {nearest(env_id, gym.registry)}. "
                 "For an env of your own, name the module that registers it in --gym-packages."
             )
             continue
         on_env = []
-        for variant, entries in files:
-            with problems.noting(f"{variant.label} cannot run on {env_id}"):
-                on_env.append(_plan_experiment(variant, entries, env_id, options, optima))
+        for variant, file in files:
+            with _noting(problems, f"{variant.label} cannot run on {env_id}"):
+                on_env.append(_plan_experiment(variant, file, env_id, options, optima))
         if len({experiment.task.n_timesteps for experiment in on_env}) > 1:
             budgets = ", ".join(f"{experiment.label} {experiment.task.n_timesteps:,}" for experiment in on_env)
-            problems.messages.append(
+            problems.append(
                 f"The entries for {env_id} have different budgets ({budgets}). Give one for all with -n (n_timesteps)."
             )
         experiments += on_env
-    problems.raise_any()
+    if problems:
+        raise ComparisonError("\n".join(dict.fromkeys(problems)))
     return experiments
 
 
-def _file_of(variant: Variant) -> Path:
-    return catalogue.shipped_file(variant.algo) if variant.conf is None else Path(variant.conf)
-
-
-def _has_users_file(variant: Variant) -> bool:
-    return variant.conf is not None or catalogue.users_class(variant.algo) is not None
-
-
-def _read_file(variant: Variant) -> Entries:
-    # The zoo's own files may repeat a key.
-    return read_entries(_file_of(variant), StrictLoader if _has_users_file(variant) else NumberLoader)
+@contextmanager
+def _noting(problems: list[str], subject: str) -> Iterator[None]:
+    """Add the block's error to `problems`, so that the user sees them all at once."""
+    try:
+        yield
+    except ComparisonError as error:
+        problems.append(str(error))
+    except Exception as error:  # Envs, wrappers and algorithms can raise anything.
+        problems.append(f"{subject}: {describe_cause(error)}")
 
 
 def _check_variant(variant: Variant, labels: list[str]) -> None:
@@ -140,28 +134,25 @@ def _check_variant(variant: Variant, labels: list[str]) -> None:
         raise ComparisonError(f"The label {label!r} is used more than once. Give each variant its own.")
 
 
-def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: Options, optima: Optima) -> Experiment:
-    path = _file_of(variant)
-    entry_name, entry = find_entry(entries, env_id, path)
-    notes = [f"Hyperparameters from {path.name}."] if _has_users_file(variant) else []
+def _plan_experiment(variant: Variant, file: EntryFile, env_id: str, options: Options, optima: Optima) -> Experiment:
+    entry_name, entry = file.find(env_id)
+    notes = [f"Hyperparameters from {file.path.name}."] if file.is_users else []
     if entry_name == "default":
-        if _has_users_file(variant):
-            refuse_misspelt_entry(entries, env_id, path)
         notes.append("No tuned entry for this task: the default entry was used.")
     elif entry_name not in (env_id, "atari"):
         notes.append(f"No entry for this version of the task: the entry for {entry_name} was used.")
-    source = f"the entry {entry_name} of {path}" + " and the variant's values" * bool(variant.hyperparams)
+    source = f"the entry {entry_name} of {file.path}" + " and the variant's values" * bool(variant.hyperparams)
     subject = f"{variant.label} on {env_id}, with {source}"
-    with _errors_about(subject):
+    try:
         hyperparams = read_entry({**entry, **variant.hyperparams}, ALGOS[variant.algo], env_id)
-    with _errors_about(f"The arguments of {env_id}"):
-        given_kwargs = read_env_kwargs(env_id, options.env_kwargs)
+    except ValueError as error:
+        raise ComparisonError(f"{subject}: {error}") from error
 
     # An entry's time limit is a training aid. Its other env arguments change the task, so they reach evaluation.
     entry_kwargs = dict(hyperparams.get("env_kwargs") or {})
     if limit := entry_kwargs.pop("max_episode_steps", None):
         notes.append(f"Its entry cuts training episodes at {limit} steps.")
-    env_kwargs = {**entry_kwargs, **given_kwargs}
+    env_kwargs = {**entry_kwargs, **read_env_kwargs(env_id, options.env_kwargs)}
 
     with closing(gym.make(env_id, **env_kwargs)) as env:
         eval_max_steps = options.eval_max_steps or _evaluation_limit(env)
@@ -175,8 +166,7 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
                 notes.append(f"The default entry was fitted to the observations: {changes}.")
             hyperparams = fitted
         wrap = get_wrapper_class(hyperparams)
-        with _errors_about(f"{variant.label} cannot run on {env_id}"):
-            check_observations((wrap(env) if wrap else env).observation_space)
+        check_observations((wrap(env) if wrap else env).observation_space)
 
     _check_policy(variant.algo, hyperparams.get("policy"), subject)
     if options.n_timesteps is None and "n_timesteps" not in hyperparams:
@@ -215,14 +205,6 @@ def _plan_experiment(variant: Variant, entries: Entries, env_id: str, options: O
         source=source,
         users_class=catalogue.users_class(variant.algo),
     )
-
-
-@contextmanager
-def _errors_about(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ComparisonError(f"{subject}: {error}") from error
 
 
 def _evaluation_limit(env: gym.Env) -> int | None:

@@ -28,11 +28,6 @@ from sb3_ac_family.compare.reporting.sections import Section, Table, build_overv
 from sb3_ac_family.compare.store import RunRecord
 from sb3_ac_family.files.atomic import atomic_write
 
-FILES = [
-    *["report.html", "summary.md", "summary.tex", "results.csv", "learning_curves.png", "learning_curves.pdf"],
-    *["aggregate.csv", "aggregate.pdf"],
-]
-
 
 def write_report(
     *folders: str | os.PathLike[str],
@@ -53,7 +48,7 @@ def write_report(
     results, reference = to_frame(records), reference_for(output, reference_scores)
     aggregate, overview = _across_tasks(results, records, reference)
     scores = summarize(results)
-    sections = build_sections(records, results, scores)
+    sections = overview + build_sections(records, results, scores)
     failures = Counter((record["task"], record["algo"]) for record in records if "error" in record)
     styles = styles_of(results["algo"])
 
@@ -69,9 +64,8 @@ def write_report(
         files |= {"aggregate.csv": _csv(aggregate.to_frame()), "aggregate.pdf": to_pdf(panels.values())}
 
     templates = _templates()
-    summary = templates.get_template("summary.md.jinja").render(overview=overview, sections=sections).rstrip() + "\n"
+    summary = templates.get_template("summary.md.jinja").render(sections=sections).rstrip() + "\n"
     page = templates.get_template("report.html.jinja").render(
-        overview=overview,
         sections=sections,
         panels={DESCRIPTIONS[name]: to_svg(panel) for name, panel in panels.items()},
         pictures={task: _png(pixels) for task, pixels in pictures.items()},
@@ -87,7 +81,7 @@ def write_report(
 
 def reference_for(output: Path, reference_scores: ReferenceScores | None) -> Bounds | None:
     """The user's reference scores, unless a report in `output` would be written over their file."""
-    written = [(output / name).resolve() for name in FILES]
+    written = [(output / name).resolve() for name in ("results.csv", "aggregate.csv")]
     if isinstance(reference_scores, str | os.PathLike) and Path(reference_scores).resolve() in written:
         raise ComparisonError(f"The report writes its own {reference_scores}. Give the reference scores another name.")
     return None if reference_scores is None else read_reference(reference_scores)
@@ -95,15 +89,16 @@ def reference_for(output: Path, reference_scores: ReferenceScores | None) -> Bou
 
 def _across_tasks(
     results: pd.DataFrame, records: list[RunRecord], reference: Bounds | None
-) -> tuple[Aggregate | None, Section | None]:
+) -> tuple[Aggregate | None, list[Section]]:
+    """The aggregate if there is one, and the section that shows it or says why not. One task has neither."""
     if len({record["task"] for record in records}) < 2:
-        return None, None
+        return None, []
     try:
         aggregate = aggregate_runs(results, records, reference)
     except NoAggregateError as error:
         why, *notes = str(error).splitlines()
-        return None, Section("Across tasks", why, notes)
-    return aggregate, build_overview(aggregate)
+        return None, [Section("Across tasks", why, notes)]
+    return aggregate, [build_overview(aggregate)]
 
 
 def _remove_earlier_aggregate(output: Path) -> None:

@@ -25,7 +25,7 @@ class Section:
     title: str
     method: str
     notes: list[str]
-    verdict: str = ""
+    verdict: str = ""  # Each task has one, and the section across tasks has none.
     scores: Table = field(default_factory=list)
     pairs: Table = field(default_factory=list)
     scales: Table = field(default_factory=list)

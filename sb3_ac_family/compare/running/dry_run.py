@@ -7,7 +7,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from sb3_ac_family.compare.errors import Problems
+from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.experiments import Experiment, Run
 from sb3_ac_family.compare.running.process import describe_error
 from sb3_ac_family.compare.running.training import RunManager
@@ -15,17 +15,18 @@ from sb3_ac_family.compare.running.training import RunManager
 
 def check_experiments_start(experiments: Iterable[Experiment]) -> None:
     """Raise `ComparisonError` for all the experiments that cannot be built."""
-    problems = Problems()
+    problems = []
     for experiment in experiments:
         try:
             _build(experiment)
         except Exception as error:  # Envs, wrappers and algorithms can raise anything.
             hint = "" if isinstance(error, OSError) else _keys_at_fault(experiment)
-            problems.messages.append(
+            problems.append(
                 f"{experiment.label} cannot run on {experiment.task.env}, with {experiment.source}: "
                 f"{describe_error(error)}{hint}"
             )
-    problems.raise_any()
+    if problems:
+        raise ComparisonError("\n".join(problems))
 
 
 def _build(experiment: Experiment) -> None:
