@@ -142,5 +142,5 @@ def _from_format_1(record: RunRecord) -> RunRecord:
     code = {"task": {name: versions[name] for name in ["gymnasium"] if name in versions}, "algo": versions}
     arguments = task["env_kwargs"]
     if task["env"].startswith("FrozenLake") and arguments.get("map_name", "") is None and not arguments.get("desc"):
-        record |= {"optimum": None, "exact_return": None}  # It holds those of one random map.
+        record |= {"optimum": None, "exact_return": None}  # They were computed on just one of the random maps.
     return record | {"code": code}

@@ -162,6 +162,8 @@ def test_a_folder_of_failures_still_has_a_report(tmp_path):
 
 
 def test_unreadable_folders_are_refused_by_name(tmp_path):
+    with pytest.raises(ComparisonError, match="at least one output folder"):
+        write_report()
     with pytest.raises(ComparisonError, match="holds no runs"):
         read_results(tmp_path)
     store_scores(tmp_path, "a", [1])

@@ -65,7 +65,7 @@ def _groups(records: Iterable[RunRecord], key: Callable[[RunRecord], Any]) -> li
 def _unresolved_failures(found: list[RunRecord], finished: list[RunRecord]) -> Iterator[RunRecord]:
     """The failures that still count, each with the versions of the runs that it counts against."""
     for record in (record for record in found if "error" in record):
-        if record["format_version"] == 1:  # It has no versions, so those of the runs beside it are taken.
+        if record["format_version"] == 1:  # It recorded no versions, so it gets those of the nearest finished run.
             older = [other for other in finished if other["format_version"] == 1]
             beside = [other for key in ("settings_id", "task_id") for other in older if other[key] == record[key]]
             record |= {name: beside[0][name] for name in ("code", "used") if beside}
@@ -73,7 +73,7 @@ def _unresolved_failures(found: list[RunRecord], finished: list[RunRecord]) -> I
         if peers and all(other["seed"] != record["seed"] for other in peers):
             yield record | {"used": peers[0]["used"]}
         elif not peers and all(fingerprint(record["code"][part]) == now for part, now in record["current"].items()):
-            yield record  # If no run of some code finished, its failures count only until it is changed.
+            yield record  # Code that never finished a run is shown only while it is the current code.
 
 
 def _each_run_once(records: list[RunRecord]) -> list[RunRecord]:

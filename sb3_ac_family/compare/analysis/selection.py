@@ -13,7 +13,7 @@ from sb3_ac_family.compare.store import RunRecord
 
 OUTDATED = re.compile(r" \(outdated code \w+\)$")
 BUDGET = re.compile(r", [\d,]+ steps\b.*")
-MOST_LISTED = 4
+MAX_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,8 @@ def select(results: pd.DataFrame, records: Sequence[RunRecord], reference: Bound
 
 def _listed(items: Iterable[str]) -> str:
     texts = list(items)
-    rest = len(texts) - MOST_LISTED
-    return "; ".join(texts if rest < 2 else [*texts[:MOST_LISTED], f"and {rest} more tasks"])
+    rest = len(texts) - MAX_LISTED
+    return "; ".join(texts if rest < 2 else [*texts[:MAX_LISTED], f"and {rest} more tasks"])
 
 
 def _repeated_envs(tasks: Iterable[str]) -> Iterator[str]:

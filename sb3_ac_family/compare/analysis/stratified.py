@@ -63,7 +63,7 @@ def probability_of_improvement(first: ArrayLike, second: ArrayLike, of_first: St
 
 
 def _share(values: np.ndarray, *strata: Strata) -> Estimate:
-    """Where each task's runs agree, all resamples give one share. So the interval allows for one run's weight."""
+    """An interval that reaches at least one run's weight to each side, since equal runs would give it no width."""
     value, low, high = _estimate(values, *strata)
     one_run = max(one.weights[0].max() for one in strata)
     return Estimate(value, np.minimum(low, value - one_run).clip(0, 1), np.maximum(high, value + one_run).clip(0, 1))

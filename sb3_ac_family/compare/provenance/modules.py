@@ -60,7 +60,7 @@ def trace(modules: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
     waiting, seen = set(modules), {"", "__main__"}
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())
-        waiting.add(name.rpartition(".")[0])  # Importing a module runs its package.
+        waiting.add(name.rpartition(".")[0])  # Importing a module also runs its package's `__init__.py`.
         package = name.partition(".")[0]
         if (path := _locate(name)) is None:
             continue
@@ -88,7 +88,7 @@ def _check_source(name: str, expected: str) -> None:
 
 
 def _owners(package: str) -> list[str]:
-    # Asking for any other package reads the file list of every installed one.
+    # `PACKAGES` is asked first, since the general look-up is slow: it lists the files of every installed package.
     return [PACKAGES[package]] if package in PACKAGES else list(_distributions().get(package, []))
 
 

@@ -13,7 +13,7 @@ from sb3_ac_family.compare.analysis.aggregation import Aggregate
 from sb3_ac_family.compare.reporting.formatting import absent_runs, number
 
 # What fits on one page, in the width of its text.
-MOST_ALGOS, MOST_TASKS = 4, 10
+MAX_ALGOS, MAX_TASKS = 4, 10
 PREAMBLE = r"""% Final scores, from `sb3-ac`. Load booktabs in the preamble, and \input this file.
 % pdfLaTeX has no glyph for most scripts, and shows the code point. XeLaTeX and LuaLaTeX use the document's font.
 \ifdefined\Umathcode\providecommand{\sbacglyph}[1]{\symbol{"#1}}\else\providecommand{\sbacglyph}[1]{[U+#1]}\fi
@@ -71,7 +71,7 @@ def summary_tex(summary: pd.DataFrame, failures: Mapping[tuple[str, str], int], 
     tasks = sorted({task for task, _ in [*scores, *failures]})
     algos = list(dict.fromkeys([*overall, *sorted(algo for _, algo in [*scores, *failures])]))
     tables: list[str] = []
-    for columns, some_tasks in product(_parts(algos, MOST_ALGOS), _parts(tasks, MOST_TASKS)):
+    for columns, some_tasks in product(_parts(algos, MAX_ALGOS), _parts(tasks, MAX_TASKS)):
         groups = [[["Task", *map(escape, columns)]]]
         groups.append(
             [

@@ -15,7 +15,7 @@ from sb3_ac_family.compare.reporting import drawing
 from sb3_ac_family.compare.reporting.drawing import Styles, draw_band
 from sb3_ac_family.compare.reporting.formatting import absent_runs
 
-MOST_PAIRS = 10
+MAX_PAIRS = 10
 IQM = "IQM of normalised scores"
 DESCRIPTIONS = {
     "iqm": "The interquartile mean of each algorithm's normalised scores",
@@ -103,7 +103,7 @@ def _improvement(aggregate: Aggregate, labels: dict[str, str], styles: Styles, t
     """Each pair once, the higher IQM first. Of many pairs, those of the highest."""
     pairs, ranks = aggregate.improvement, {algo: rank for rank, algo in enumerate(labels)}
     pairs = pairs[pairs["algo"].map(ranks) < pairs["other"].map(ranks)]
-    if len(pairs) > MOST_PAIRS:
+    if len(pairs) > MAX_PAIRS:
         pairs = pairs[pairs["algo"] == next(iter(labels))]
     names = [
         fill(f"{labels[algo]} > {labels[other]}", 26) for algo, other in zip(pairs["algo"], pairs["other"], strict=True)
