@@ -19,7 +19,7 @@ from sb3_ac_family.experience.normalization import Normalization, raw_rewards
 from sb3_ac_family.experience.steps import Step
 from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
 from sb3_ac_family.logs import cells
-from sb3_ac_family.maths.arrays import concatenate, on_host
+from sb3_ac_family.maths.arrays import concatenate, map_arrays, on_host
 from sb3_ac_family.policies.tabular import softened
 from sb3_ac_family.spaces.masks import MASKABLE
 
@@ -158,7 +158,7 @@ class RecordLog(BaseCallback):
         elif ends.any():
             for env in np.flatnonzero(ends):
                 if (final := step.infos()[env].get("terminal_observation")) is not None:
-                    following[env] = self._cells(cells.mapped(lambda part: np.asarray(part)[None], final))[0]
+                    following[env] = self._cells(map_arrays(lambda part: np.asarray(part)[None], final))[0]
         if is_tabular and (cut := model.trajectory.cut_off.get(model.trajectory.pos)):
             following[cut[0]] = self._cells(model.index.batch(cut[1]))[cut[0]]
             if isinstance(model, MCExploringStarts):  # It starts another episode where it cuts one.

@@ -2,12 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from gymnasium import spaces
+
+from sb3_ac_family.maths.arrays import leaves
 
 Batch = Any
 """An array with a row for each cell, or a tuple or dict of batches."""
@@ -99,7 +101,7 @@ def _stacked(cells: list[Any]) -> Batch:
 
 def _form(cell: Any) -> tuple | None:
     try:
-        return tuple(part.shape for part in parts(_stacked([cell])))
+        return tuple(part.shape for part in leaves(_stacked([cell])))
     except (ValueError, TypeError, LookupError):
         return None
 
@@ -111,21 +113,9 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64) if values.dtype.kind in "fb" else values
 
 
-def parts(batch: Batch) -> list[np.ndarray]:
-    if isinstance(batch, np.ndarray):
-        return [batch]
-    return [array for part in (batch.values() if isinstance(batch, dict) else batch) for array in parts(part)]
-
-
-def mapped(function: Callable[[np.ndarray], Any], batch: Batch) -> Batch:
-    if isinstance(batch, dict):
-        return {key: mapped(function, part) for key, part in batch.items()}
-    return tuple(mapped(function, part) for part in batch) if isinstance(batch, tuple) else function(batch)
-
-
 def flat(batch: Batch) -> np.ndarray:
     """A matrix with all the numbers of a cell in its row."""
-    matrices = [part.reshape(len(part), -1) for part in parts(batch)]
+    matrices = [part.reshape(len(part), -1) for part in leaves(batch)]
     return matrices[0] if len(matrices) == 1 else np.hstack(matrices)
 
 

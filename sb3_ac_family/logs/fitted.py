@@ -9,7 +9,9 @@ from scipy import sparse
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log
+from sb3_ac_family.maths.arrays import leaves
 from sb3_ac_family.tables.estimates import endless_states, solve_values
+from sb3_ac_family.tables.transitions import successors
 
 MOST_GROUPS, STEPS_IN_GROUP, MOST_COORDINATES = 256, 50, 64
 MOST_VALUES, MOST_WORK = 4_000_000, 200_000_000
@@ -20,7 +22,7 @@ FEWEST_VISITS = 5
 
 def has_few_states(log: Log) -> bool:
     """Whether the observations repeat, so that each can be a state of its own."""
-    is_whole = all(part.dtype.kind != "f" for part in cells.parts(log.observations))
+    is_whole = all(part.dtype.kind != "f" for part in leaves(log.observations))
     return is_whole or 10 * log.n_states <= len(log.states)
 
 
@@ -39,14 +41,6 @@ def grouped(log: Log, candidates: np.ndarray, rng: np.random.Generator) -> np.nd
         rows = slice(first, first + 256)
         groups[rows] = ((points[rows] - centre) / spread @ anchors.T - offsets).argmax(axis=1)
     return groups
-
-
-def successors(episodes: Episodes) -> np.ndarray:
-    """The state that each step led to, or −1 where nothing follows."""
-    following = np.where(episodes.last, -1, np.append(episodes.observations[1:], 0))
-    if episodes.cut_at is not None:
-        following[episodes.cut] = episodes.cut_at
-    return following
 
 
 class CountedMDP:

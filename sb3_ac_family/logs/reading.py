@@ -15,6 +15,7 @@ from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.cells import Batch, refuse
 from sb3_ac_family.logs.minari import from_minari
 from sb3_ac_family.logs.order import refuse_gaps
+from sb3_ac_family.maths.arrays import n_rows, take
 from sb3_ac_family.mdp.indexing import ObservationIndex
 
 REQUIRED = ("episode", "observation", "action", "reward", "probability")
@@ -45,7 +46,7 @@ class Log:
 
     @property
     def n_states(self) -> int:
-        return len(cells.parts(self.observations)[0])
+        return n_rows(self.observations)
 
     @property
     def starts(self) -> np.ndarray:
@@ -151,7 +152,7 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
         masks = masks[examples]
     cut_at = np.full(len(ends), -1)
     cut_at[is_cut] = states[len(actions) :]
-    observations = cells.mapped(lambda part: part[examples], batch)
+    observations = take(batch, examples)
     states = states[: len(actions)]
     return Log(columns, order, states, actions, rewards, probabilities, ends, cut_at, is_open, observations, masks)
 

@@ -8,9 +8,11 @@ import pandas as pd
 
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
-from sb3_ac_family.logs.fitted import CountedMDP, grouped, has_few_states, successors
+from sb3_ac_family.logs.fitted import CountedMDP, grouped, has_few_states
 from sb3_ac_family.logs.reading import BLOCK_STEPS, Log
+from sb3_ac_family.maths.arrays import leaves
 from sb3_ac_family.maths.importance import following, log_discounting_aware_weights, log_ratios_so_far
+from sb3_ac_family.tables.transitions import successors
 
 LARGEST_LOG_WEIGHT = 200.0
 """Only keeps sums finite. Long before this, one episode is all that counts."""
@@ -68,12 +70,8 @@ class Evidence:
         found = np.zeros((len(Samples._fields), len(self.lengths)))
         folds, critics = self._critics()
         for which, episodes in self.blocks():
-            R, ρ, starts, discounts = (
-                episodes.rewards.copy(),
-                episodes.ratios,
-                episodes.starts,
-                self.gamma**episodes.times,
-            )
+            R, ρ = episodes.rewards.copy(), episodes.ratios
+            starts, discounts = episodes.starts, self.gamma**episodes.times
             if episodes.cut_at is not None:
                 R[episodes.cut] += self.gamma * self._beyond[episodes.cut_at]
             log_W = log_ratios_so_far(ρ, episodes.last)
@@ -145,7 +143,7 @@ class Evidence:
     def _canonical_order(self) -> tuple[np.ndarray, int]:
         """The episodes sorted by what is in them, and a seed from that. The split is then the same in any order."""
         marks, keys = np.zeros(self.log.n_states, np.uint64), np.zeros(len(self.lengths), np.uint64)
-        for part in cells.parts(self.log.observations):
+        for part in leaves(self.log.observations):
             columns = part.reshape(len(part), -1)
             for first in range(0, len(marks), BLOCK_STEPS):
                 rows = slice(first, first + BLOCK_STEPS)

@@ -1,7 +1,6 @@
 """A policy or a Q in any of its forms, read at the observations of a log."""
 
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,23 +10,24 @@ from gymnasium import spaces
 from sb3_ac_family.inputs.models import inputs_of
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log
+from sb3_ac_family.maths.arrays import leaves, take
+from sb3_ac_family.mdp import policies
 from sb3_ac_family.mdp.indexing import ObservationIndex
-from sb3_ac_family.mdp.policies import SUM_TOLERANCE, as_numbers, is_model, model_probabilities, policy_table
+from sb3_ac_family.mdp.policies import MODEL_ROWS, REPEATED_CALLS, SUM_TOLERANCE
 
-MODEL_ROWS, MODEL_NUMBERS = 4096, 2**22
-"""A model gets no more observations at once than this, and no more numbers."""
-REPEATED_CALLS = 500
+MODEL_NUMBERS = 2**22
+"""A model gets at most so many numbers at once."""
 
 
 def target_chances(
     policy: Any, log: Log, observation_space: spaces.Space | None, action_space: Any, deterministic: bool
 ) -> tuple[np.ndarray, spaces.Discrete]:
     """π(· | s) for each state of the log, among the actions that its mask allows, and the action space."""
-    if is_model(policy):
+    if policies.is_model(policy):
         action_space = policy.action_space
     if not (action_space is None or isinstance(action_space, spaces.Discrete)):
         raise ValueError(f"A policy can be judged from a log only with Discrete actions, not {action_space}.")
-    if is_model(policy):
+    if policies.is_model(policy):
         chances = _of_model(policy, log, deterministic)
     elif callable(policy):
         chances, action_space = _of_function(policy, log, action_space)
@@ -62,15 +62,12 @@ def _of_model(model: Any, log: Log, deterministic: bool) -> np.ndarray:
     batch, inputs = cells.shaped(log.observations, model.observation_space), inputs_of(model)
     if isinstance(model.observation_space, spaces.Discrete):
         log.entries(ObservationIndex(model.observation_space))  # SB3 would fail inside torch.
-    width = max(sum(part[0].size for part in cells.parts(batch)), getattr(model.policy, "features_dim", 0))
+    width = max(_n_axes(log), getattr(model.policy, "features_dim", 0))
     size, found = max(1, min(MODEL_ROWS, MODEL_NUMBERS // width)), []
     for first in range(0, log.n_states, size):
         rows = slice(first, first + size)
-        observations = cells.mapped(lambda part, rows=rows: part[rows], batch)  # type: ignore[misc]
         masks = None if log.masks is None else log.masks[rows]
-        found.append(
-            model_probabilities(model, inputs.normalize(observations), model.action_space, deterministic, masks)
-        )
+        found.append(policies.model_probabilities(model, inputs.normalize(take(batch, rows)), deterministic, masks))
     return np.vstack(found)
 
 
@@ -96,23 +93,15 @@ def _of_function(policy: Callable, log: Log, space: spaces.Discrete | None) -> t
 
 def _answers(function: Callable, log: Log, name: str) -> np.ndarray:
     """A row for each state. The function is called once for each, and again for a few."""
-    rows = np.zeros((log.n_states, 0))
+    rows, n_repeats = np.zeros((log.n_states, 0)), max(1, REPEATED_CALLS // log.n_states)
     for state, observation in enumerate(cells.each(log.observations)):
-        answer = as_numbers(function(observation), name).ravel()
+        answer = policies.answer_of(function, observation, n_repeats if state < REPEATED_CALLS else 0, name).ravel()
         if not state:
             rows = np.zeros((log.n_states, len(answer)))
         if len(answer) != rows.shape[1]:
             why = f"for which {name} gives {len(answer)} numbers, and {rows.shape[1]} for others"
             log.refuse_states(np.arange(log.n_states) == state, why)
         rows[state] = answer
-    some = cells.mapped(lambda part: part[:REPEATED_CALLS], log.observations)
-    for _ in range(max(1, REPEATED_CALLS // log.n_states)):
-        for row, observation in islice(zip(rows, cells.each(some), strict=False), REPEATED_CALLS):
-            if not np.array_equal(row, as_numbers(function(observation), name).ravel(), equal_nan=True):
-                raise ValueError(
-                    f"{name} gave different answers for the observation {observation!r}. "
-                    "A random policy must return its probabilities, not a sampled action."
-                )
     return rows
 
 
@@ -128,7 +117,7 @@ def _of_table(
     space = space or (spaces.Discrete(table.shape[-1]) if table.ndim > n_axes else _spanning(log, table))
     shape = table.shape[:n_axes]
     entries = _entries(log, shape, observation_space, "target_policy")
-    return policy_table(table, ObservationIndex(_numbering(shape)), space, "target_policy")[entries], space
+    return policies.policy_table(table, ObservationIndex(_numbering(shape)), space, "target_policy")[entries], space
 
 
 def _as_table(table: Any, name: str) -> np.ndarray:
@@ -136,11 +125,11 @@ def _as_table(table: Any, name: str) -> np.ndarray:
     if isinstance(table, pd.Series | pd.DataFrame):
         for axis, labels in enumerate(table.axes):
             table = table.sort_index(axis=axis) if labels.dtype.kind in "iuf" else table
-    return as_numbers(table, name)
+    return policies.as_numbers(table, name)
 
 
 def _n_axes(log: Log) -> int:
-    return sum(part[0].size for part in cells.parts(log.observations))
+    return sum(part[0].size for part in leaves(log.observations))
 
 
 def _numbering(shape: tuple[int, ...]) -> spaces.Space:

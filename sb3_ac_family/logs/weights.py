@@ -11,6 +11,7 @@ import numpy as np
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log
 from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, Evidence
+from sb3_ac_family.maths.arrays import take
 from sb3_ac_family.maths.importance import log_ratios_so_far
 
 OUT_OF_REACH = 10
@@ -80,7 +81,7 @@ class MissingWeights:
         and searched for a stretch in which the target takes that action too often for the log to lack it by chance."""
         stride = -(-is_logged.size // SCANNED_PAIRS)
         is_logged, π = is_logged[::stride], self._chances[::stride]
-        points = cells.flat(cells.mapped(lambda part: part[::stride], self._log.observations))
+        points = cells.flat(take(self._log.observations, np.s_[::stride]))
         visits, arrivals = np.bincount(self._log.states, minlength=len(self._chances)), stride * self._arrivals
         due, wanted = (counts[::stride, None] * π * ~is_logged for counts in (visits, arrivals))
         keys = [π, *cells.thinned(points, SCANNED_COORDINATES).T[:, :, None]]

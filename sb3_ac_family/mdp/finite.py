@@ -1,8 +1,7 @@
 """`FiniteMDP`: a task whose dynamics are known, so that every quantity an algorithm estimates can be computed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,11 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
-from sb3_ac_family.mdp.gymnasium_models import describe
+from sb3_ac_family import checks
+from sb3_ac_family.mdp.gymnasium_models import mdp_fields
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.mdp.outcomes import Outcomes, outcomes_of_arrays
 from sb3_ac_family.mdp.policies import SUM_TOLERANCE, PolicyLike, is_model, model_table, policy_table
-from sb3_ac_family.mdp.solution import Solution
 from sb3_ac_family.mdp.solver import Solver
 
 
@@ -48,7 +47,7 @@ class FiniteMDP:
         initial = np.asarray(self.initial, dtype=float)
         if initial.ndim != 1 or (initial < 0).any() or not abs(initial.sum() - 1) <= SUM_TOLERANCE:
             raise ValueError(f"initial must hold a probability for each state and sum to 1, got {initial}.")
-        _check_steps("time_limit", self.time_limit)
+        self.time_limit = checks.optional(checks.positive_int)("time_limit", self.time_limit)
         self.initial = initial / initial.sum()
         self.n_states, self.n_actions = len(initial), int(self.action_space.n)
         self.outcomes = self.outcomes.checked(self.n_states, self.n_actions)
@@ -95,7 +94,7 @@ class FiniteMDP:
         Raises:
             NoExactModelError: For any other env, and where a wrapper may change the task.
         """
-        return cls(**describe(env).fields)
+        return cls(**mdp_fields(env))
 
     def starting_at(self, observation: Any) -> "FiniteMDP":
         """The same MDP, with every episode starting in the first state that shows this observation."""
@@ -116,13 +115,13 @@ class FiniteMDP:
         """For each state, whether some policy can reach it before the episode ends."""
         return self.solver.reachable(np.ones(self.solver.shape))
 
-    def evaluate(self, policy: PolicyLike = None, *, gamma: float = 1.0, horizon: int | None = None) -> Solution:
+    def evaluate(self, policy: PolicyLike = None, *, gamma: float = 1.0, horizon: int | None = None) -> "Solution":
         """The values of a policy, with `horizon` steps left if that is given.
 
         Raises:
             NeverEndsError: If γ = 1, there is no horizon, and an episode may go on forever.
         """
-        _check_objective(gamma, horizon)
+        gamma, horizon = _checked(gamma, horizon)
         chances = self._by_state(policy)
         if horizon is None:
             values = self.solver.evaluate(chances, gamma)
@@ -133,7 +132,7 @@ class FiniteMDP:
             values = np.einsum("sa,sa->s", chances, q_values)
         return Solution(self, chances, values, q_values, gamma, horizon)
 
-    def solve(self, *, gamma: float = 1.0, horizon: int | None = None) -> Solution:
+    def solve(self, *, gamma: float = 1.0, horizon: int | None = None) -> "Solution":
         """The optimal values and a policy that reaches them, for an agent that sees the state.
 
         At γ = 1 without a horizon, this is the best of the policies that end their episodes.
@@ -141,7 +140,7 @@ class FiniteMDP:
         Raises:
             NeverEndsError: If in that case no policy is sure to end, or a loop pays without bound.
         """
-        _check_objective(gamma, horizon)
+        gamma, horizon = _checked(gamma, horizon)
         one_hot = np.eye(self.n_actions)
         if horizon is None:
             actions, values = self.solver.optimise(gamma)
@@ -158,13 +157,13 @@ class FiniteMDP:
         self, policy: PolicyLike = None, *, gamma: float = 1.0, horizon: int | None = None
     ) -> np.ndarray:
         """The share of steps taken at each observation, where step t has the weight γᵗ."""
-        _check_objective(gamma, horizon)
+        gamma, horizon = _checked(gamma, horizon)
         visits = self.sum_by_observation(self.solver.visits(self._by_state(policy), gamma, horizon))
         return visits / visits.sum()
 
     def policy_gradient(self, logits: ArrayLike, *, gamma: float = 1.0, horizon: int | None = None) -> np.ndarray:
         """∂J/∂logits of the policy softmax(logits): Σₜ γᵗ Pr(Sₜ = s) π(a | s) (Q(s, a) − V(s))."""
-        _check_objective(gamma, horizon)
+        gamma, horizon = _checked(gamma, horizon)
         policy = self._softmax(logits)
         if horizon is None:
             exact = self.evaluate(policy, gamma=gamma)
@@ -196,11 +195,7 @@ class FiniteMDP:
 
     def model_chances(self, model: Any, deterministic: bool = False) -> np.ndarray:
         """The chance that `model.predict` picks each action, by state."""
-        masks = self.action_masks
-        if masks is not None:  # States that look alike may allow different actions, so each is asked about.
-            return model_table(model, self.index, self.cells, self.action_space, masks, deterministic)
-        cells, places = np.unique(self.cells, return_inverse=True)
-        return model_table(model, self.index, cells, self.action_space, None, deterministic)[places]
+        return model_table(model, self.index, self.cells, self.action_space, self.action_masks, deterministic)
 
     def _by_state(self, policy: PolicyLike) -> np.ndarray:
         """The policy's probabilities by state. It may leave out only observations that it never reaches."""
@@ -221,12 +216,66 @@ class FiniteMDP:
         return special.softmax(np.asarray(logits, dtype=float), axis=-1)
 
 
-def _check_objective(gamma: float, horizon: int | None) -> None:
-    if not (isinstance(gamma, Real) and 0 <= gamma <= 1):
-        raise ValueError(f"gamma must be in [0, 1], got {gamma!r}.")
-    _check_steps("horizon", horizon)
+@dataclass(eq=False)
+class Solution:
+    """A policy and its exact values.
+
+    `state_values`, `q_values` and `actions` are indexed by observation, like the tables of a tabular model. States
+    that share an observation are averaged, each weighted by how often the policy visits it. At γ = 1, a value is NaN
+    where an episode that started there might never end.
+
+    Attributes:
+        mdp: The `FiniteMDP` that was solved.
+        policy: The probabilities of the actions, by state.
+        v: V by state.
+        q: Q by state and action.
+        plan: From `solve` with a horizon, the index of the best action by step and state. `policy` is its first step.
+    """
+
+    mdp: FiniteMDP
+    policy: np.ndarray = field(repr=False)
+    v: np.ndarray = field(repr=False)
+    q: np.ndarray = field(repr=False)
+    gamma: float
+    horizon: int | None
+    plan: np.ndarray | None = field(default=None, repr=False)
+
+    @property
+    def expected_return(self) -> float:
+        """The expected return of an episode from the MDP's start distribution."""
+        starts = self.mdp.initial > 0
+        return float(self.mdp.initial[starts] @ self.v[starts])
+
+    @cached_property
+    def state_values(self) -> np.ndarray:
+        """V, of shape `state_shape`."""
+        return self._average(self.v[:, None])[..., 0]
+
+    @cached_property
+    def q_values(self) -> np.ndarray:
+        """Q, of shape `(*state_shape, n_actions)`."""
+        return self._average(self.q)
+
+    @cached_property
+    def actions(self) -> np.ndarray:
+        """The policy's likeliest action, of shape `state_shape`."""
+        return self._average(self.policy).argmax(axis=-1) + self.mdp.action_space.start
+
+    def _average(self, by_state: np.ndarray) -> np.ndarray:
+        shares = self._shares[:, None]
+        return self.mdp.sum_by_observation(np.where(shares > 0, shares * by_state, 0.0))
+
+    @cached_property
+    def _shares(self) -> np.ndarray:
+        """Each state's share of the visits to its observation. An unvisited observation's states get equal shares."""
+        cells = self.mdp.cells
+        n_alike = np.bincount(cells)[cells]
+        if n_alike.max() == 1:
+            return np.ones(len(cells))
+        visits = self.mdp.solver.visits(self.policy, self.gamma, self.horizon)
+        totals = np.bincount(cells, visits)[cells]
+        return np.divide(visits, totals, out=1 / n_alike, where=totals > 0)
 
 
-def _check_steps(name: str, steps: int | None) -> None:
-    if steps is not None and not (isinstance(steps, Integral) and steps >= 1):
-        raise ValueError(f"{name} must be a positive integer or None, got {steps!r}.")
+def _checked(gamma: float, horizon: int | None) -> tuple[float, int | None]:
+    return checks.fraction("gamma", gamma), checks.optional(checks.positive_int)("horizon", horizon)

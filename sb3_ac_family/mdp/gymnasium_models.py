@@ -1,7 +1,7 @@
 """Reading the exact model out of a Gymnasium env."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -31,37 +31,28 @@ class NoExactModelError(ValueError):
     """The env's dynamics are not known exactly."""
 
 
-class Description(NamedTuple):
-    """The fields of an env's `FiniteMDP`, and whether a wrapper flattens its observations."""
-
-    fields: dict[str, Any]
-    flattened: bool = False
-
-
-def describe(env: Any) -> Description:
-    """Unwrap an env, env id, `VecEnv` or `FiniteMDP`, and read its dynamics and its time limit."""
+def mdp_fields(env: Any) -> dict[str, Any]:
+    """Unwrap an env, env id, `VecEnv` or `FiniteMDP`, and read the fields of its `FiniteMDP`."""
     if isinstance(env, str):
         with gym.make(env) as made:
-            return describe(made)
+            return mdp_fields(made)
     while isinstance(env, VecMonitor | VecCheckNan):
         env = env.venv
     if isinstance(env, DummyVecEnv):
         env = env.envs[0]
-    limits, flattened = [], False
+    limits = []
     while isinstance(env, gym.Wrapper):
         if f"{type(env).__module__}.{type(env).__name__}" in TIME_LIMITS:
             limits.append(vars(env)["_max_episode_steps"])
-        elif type(env) is wrappers.FlattenObservation:
-            flattened = True
-        elif not isinstance(env, NEUTRAL_WRAPPERS):
+        elif not (isinstance(env, NEUTRAL_WRAPPERS) or type(env) is wrappers.FlattenObservation):
             raise NoExactModelError(f"The wrapper {type(env).__name__} may change the task. Pass the env without it.")
         env = env.env
-    fields = _fields(env)
+    fields = _unwrapped_fields(env)
     fields["time_limit"] = min(filter(None, [*limits, fields.get("time_limit")]), default=None)
-    return Description(fields, flattened)
+    return fields
 
 
-def _fields(env: Any) -> dict[str, Any]:
+def _unwrapped_fields(env: Any) -> dict[str, Any]:
     name = type(env).__name__
     mdp = getattr(env, "__dict__", {}).get("mdp", env)
     if isinstance(getattr(mdp, "outcomes", None), Outcomes):

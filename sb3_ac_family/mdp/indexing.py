@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ac_family.maths.arrays import map_arrays
+
 
 class ObservationIndex:
     """Maps observations to the cells of a table, which has one axis for each number in an observation.
@@ -91,11 +93,7 @@ def _split(layout: Any, nested: Any) -> list[Any]:
 
 def _join(layout: Any, parts: Iterator[Any]) -> Any:
     """The inverse of `_split`."""
-    if layout is None:
-        return next(parts)
-    if isinstance(layout, dict):
-        return {key: _join(inner, parts) for key, inner in layout.items()}
-    return tuple([_join(inner, parts) for inner in layout])
+    return map_arrays(lambda _: next(parts), layout)
 
 
 def _axes(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ac_family.inputs.models import inputs_of, observes
 from sb3_ac_family.mdp.indexing import ObservationIndex
@@ -19,7 +19,10 @@ PolicyLike = ArrayLike | Callable[[Any], Any] | BaseAlgorithm | None
 
 #: How far from 1 probabilities may sum. It is loose enough for those that were computed in float32.
 SUM_TOLERANCE = 1e-5
+#: A model gets at most so many observations at once.
 MODEL_ROWS = 4096
+#: About so many extra calls check that a function does not sample its action.
+REPEATED_CALLS = 500
 
 
 def policy_table(
@@ -72,7 +75,7 @@ def model_table(
         else:
             observations = index.batch(cells[rows])
         allowed = None if masks is None else (masks[rows] != 0) | ~np.any(masks[rows], axis=1, keepdims=True)
-        blocks.append(model_probabilities(model, inputs.normalize(observations), actions, deterministic, allowed))
+        blocks.append(model_probabilities(model, inputs.normalize(observations), deterministic, allowed))
     return np.vstack(blocks)
 
 
@@ -81,56 +84,53 @@ def takes_masks(model: Any) -> bool:
     return getattr(model, "use_action_mask", "action_masks" in inspect.signature(model.predict).parameters)
 
 
-def model_probabilities(
-    model: Any, observations: Any, actions: spaces.Discrete, deterministic: bool, masks: np.ndarray | None = None
-) -> np.ndarray:
+def model_probabilities(model: Any, observations: Any, deterministic: bool, masks: np.ndarray | None) -> np.ndarray:
     """The chance that `model.predict` picks each action, for a batch of observations and their masks."""
+    actions, policy = model.action_space, model.policy
     given = {"action_masks": masks} if masks is not None and takes_masks(model) else {}
-    if hasattr(model.policy, "lstm_actor"):
+    if hasattr(policy, "lstm_actor"):
         raise ValueError("A recurrent policy depends on its history, not on one observation. Use evaluate_policy.")
-    if not deterministic:
-        if hasattr(model, "action_probabilities"):
-            return np.asarray(model.action_probabilities(observations, **given), dtype=float)
-        if isinstance(model.policy, ActorCriticPolicy) or hasattr(model.policy, "get_distribution"):
-            model.policy.set_training_mode(False)
-            with th.no_grad():
-                distribution: Any = model.policy.get_distribution(model.policy.obs_to_tensor(observations)[0], **given)
-            chances = distribution.distribution.logits.double().softmax(dim=1).cpu().numpy()
-            if actions.start != 0 and _counts_from_zero(model, observations, chances):
-                return chances @ _one_hot(np.arange(actions.n), actions, "The model")
-            return chances
+    if not deterministic and hasattr(model, "action_probabilities"):
+        return np.asarray(model.action_probabilities(observations, **given), dtype=float)
+    if not deterministic and hasattr(policy, "get_distribution"):
+        # SB3's models count actions from 0 whatever the start of the space, so some may lie outside it.
+        _one_hot(np.array([0, actions.n - 1]), actions, "The model")
+        policy.set_training_mode(False)
+        with th.no_grad():
+            distribution = policy.get_distribution(policy.obs_to_tensor(observations)[0], **given)
+        return distribution.distribution.logits.double().softmax(dim=1).cpu().numpy()
     greedy = _one_hot(np.ravel(model.predict(observations, deterministic=True, **given)[0]), actions, "The model")
     epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)  # DQN and QR-DQN
     return (1 - epsilon) * greedy + epsilon / int(actions.n)
 
 
-def _counts_from_zero(model: Any, observations: Any, chances: np.ndarray) -> bool:
-    """Whether `predict` returns an action's position without adding the start of the space, as SB3's own models do."""
-    return np.array_equal(np.ravel(model.predict(observations, deterministic=True)[0]), chances.argmax(axis=1))
+def answer_of(function: Callable[[Any], Any], observation: Any, n_repeats: int, name: str) -> np.ndarray:
+    """What the function returns. Called only once, one that samples its action would look deterministic."""
+    repeats = [as_numbers(function(deepcopy(observation)), name) for _ in range(n_repeats)]
+    answer = as_numbers(function(observation), name)
+    if not all(np.array_equal(answer, other, equal_nan=True) for other in repeats):
+        raise ValueError(
+            f"{name} gave different answers for the observation {observation!r}. "
+            "A random policy must return its probabilities, not a sampled action."
+        )
+    return answer
 
 
 def _tabulate(policy: Callable[[Any], Any], index: ObservationIndex, actions: spaces.Discrete, name: str) -> np.ndarray:
     table = np.zeros((index.size, int(actions.n)))
-    # Called only once, a function that samples its action would look deterministic. So compare several calls.
-    n_calls = max(2, 500 // index.size)
     for cell, observation in enumerate(index.each(np.arange(index.size))):
         try:
-            first, *others = (as_numbers(policy(observation), name) for _ in range(n_calls))
+            answer = answer_of(policy, observation, max(1, REPEATED_CALLS // index.size), name)
         except LookupError:  # A function may leave out observations that never occur, such as a Blackjack total of 0.
             continue
-        if not all(np.array_equal(first, other, equal_nan=True) for other in others):
-            raise ValueError(
-                f"{name} gave different answers for the observation {observation!r}. "
-                "A random policy must return its probabilities, not a sampled action."
-            )
         # With only one action, an array of one number is a probability if it is 1, and otherwise the action.
-        if first.shape == table.shape[1:] and (actions.n > 1 or abs(first[0] - 1) <= SUM_TOLERANCE):
-            table[cell] = _normalised(first[None], index, name, first_cell=cell)[0]
-        elif first.size == 1:
-            table[cell] = _one_hot(first.ravel(), actions, name)[0]
+        if answer.shape == table.shape[1:] and (actions.n > 1 or abs(answer[0] - 1) <= SUM_TOLERANCE):
+            table[cell] = _normalised(answer[None], index, name, first_cell=cell)[0]
+        elif answer.size == 1:
+            table[cell] = _one_hot(answer.ravel(), actions, name)[0]
         else:
             raise ValueError(
-                f"{name} returned {first} for the observation {observation!r}. "
+                f"{name} returned {answer} for the observation {observation!r}. "
                 f"It must return one action or {actions.n} probabilities."
             )
     return table

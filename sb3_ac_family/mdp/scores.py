@@ -4,12 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from scipy import optimize
 
-from sb3_ac_family.inputs.models import observes
 from sb3_ac_family.mdp.finite import FiniteMDP
-from sb3_ac_family.mdp.gymnasium_models import NoExactModelError, describe
+from sb3_ac_family.mdp.gymnasium_models import NoExactModelError
 from sb3_ac_family.mdp.solver import NeverEndsError
 
 
@@ -25,14 +23,7 @@ def exact_return(model: Any, env: Any, *, deterministic: bool = True) -> float:
         NoExactModelError: If the env's dynamics are not known exactly.
         NeverEndsError: If the env has no time limit and the policy may never end an episode.
     """
-    fields, flattened = describe(env)
-    mdp = FiniteMDP(**fields)
-    shown = spaces.flatten_space(mdp.observation_space) if flattened else mdp.observation_space
-    if model.action_space != mdp.action_space or not observes(model, shown):
-        raise ValueError(
-            f"The model observes {model.observation_space} and acts in {model.action_space}, "
-            f"but the env has {shown} and {mdp.action_space}. Pass the env that the model was trained on."
-        )
+    mdp = FiniteMDP.from_env(env)
     by_state = mdp.model_chances(model, deterministic)
     return replace(mdp, observation_space=None, cells=None).evaluate(by_state, horizon=mdp.time_limit).expected_return  # type: ignore[arg-type]
 

@@ -12,19 +12,14 @@ from sb3_ac_family.mdp.outcomes import Outcomes
 #: rounding errors could make policy iteration cycle.
 IMPROVEMENT = 1e-11
 SWEEPS_PER_EVALUATION = 300
+NEVER_ENDS = (
+    "may never end an episode, so there is no undiscounted return. "
+    "Use gamma < 1 or a horizon, or give the env a time limit."
+)
 
 
 class NeverEndsError(ValueError):
     """An undiscounted return was asked of episodes that may go on forever."""
-
-    def __init__(self, subject: str = "This policy") -> None:
-        super().__init__(subject)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} may never end an episode, so there is no undiscounted return. "
-            "Use gamma < 1 or a horizon, or give the env a time limit."
-        )
 
 
 class Solver:
@@ -92,7 +87,7 @@ class Solver:
             if gamma == 1:
                 trapped = self._trapped(one_hot[improved]) & ~np.isnan(values)
                 if (self.rewards[trapped, improved[trapped]] > 0).any():
-                    raise NeverEndsError("The best policy collects rewards in a loop and")
+                    raise NeverEndsError(f"The best policy collects rewards in a loop and {NEVER_ENDS}")
                 improved[trapped] = actions[trapped]
             if hash(improved.tobytes()) in seen:
                 return actions, values
@@ -128,7 +123,7 @@ class Solver:
                 break
             allowed &= ~risky
         if surely and self.initial[np.isinf(distance)].any():
-            raise NeverEndsError("Every policy")
+            raise NeverEndsError(f"Every policy {NEVER_ENDS}")
         steps = self.transitions.tocoo()
         closer = distance[steps.col] < distance[steps.row // self.shape[1]]
         progress = self.end_chance + np.bincount(steps.row, steps.data * closer, allowed.size).reshape(self.shape)
@@ -145,7 +140,7 @@ class Solver:
         if gamma == 1:
             kept = np.isinf(_distances(chain.T, self._trapped(policy)))
             if self.initial[~kept].any():
-                raise NeverEndsError
+                raise NeverEndsError(f"This policy {NEVER_ENDS}")
             chain = chain[kept][:, kept]
         return sparse.eye_array(chain.shape[0], format="csr") - gamma * chain, kept
 

@@ -32,12 +32,8 @@ class Transitions(th.nn.Module):
         """For each pair, Σ1/b and Σ1/b² over the steps that came from logs."""
 
     def add(self, pairs: np.ndarray, episodes: Episodes) -> None:
-        following = np.append(episodes.observations[1:], 0)
-        following[episodes.ends] = self._end
-        if episodes.cut_at is not None:
-            following[episodes.cut] = episodes.cut_at
         self.longest_episode = max(self.longest_episode, int((episodes.ends - episodes.starts).max()) + 1)
-        self._pending.append(pairs.astype(np.int64) * (self._end + 1) + following)
+        self._pending.append(pairs.astype(np.int64) * (self._end + 1) + successors(episodes, self._end))
         self._n_pending += len(pairs) + 16  # An array takes some memory of its own.
         if self._n_pending > max(len(self._keys), 4096):
             self._merge()
@@ -116,3 +112,11 @@ class Transitions(th.nn.Module):
         self.longest_episode = int(state_dict.get(f"{prefix}longest_episode", 0))
         sums = state_dict.get(f"{prefix}inverse_chances")
         self._inverse_chances = None if sums is None else sums.cpu().numpy().copy()
+
+
+def successors(episodes: Episodes, end: int = -1) -> np.ndarray:
+    """The state that each step led to, or `end` where nothing follows."""
+    following = np.where(episodes.last, end, np.append(episodes.observations[1:], 0))
+    if episodes.cut_at is not None:
+        following[episodes.cut] = episodes.cut_at
+    return following

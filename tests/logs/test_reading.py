@@ -12,6 +12,7 @@ from minari.data_collector import EpisodeBuffer
 from sb3_ac_family import MCPrediction, OffPolicyMCControl, OffPolicyMCPrediction, RecordLog, evaluate_logged
 from sb3_ac_family.logs import cells, from_minari
 from sb3_ac_family.logs.reading import read_log
+from sb3_ac_family.maths.arrays import leaves
 from tests.logs.tasks import play, uniform
 from tests.mdp.random_mdps import random_mdp, random_policy
 from tests.probes import same, snapshot
@@ -168,9 +169,7 @@ def test_numpy_values_survive_a_text_file(form):
     log = log.assign(**{name: list(map(form, log[name])) for name in ("observation", "next_observation")})
     saved, kept = (read_log(steps, True) for steps in (through_csv(log), log))
     np.testing.assert_allclose(cells.flat(saved.observations), cells.flat(kept.observations), rtol=1e-6)
-    assert [part.shape for part in cells.parts(saved.observations)] == [
-        part.shape for part in cells.parts(kept.observations)
-    ]
+    assert [part.shape for part in leaves(saved.observations)] == [part.shape for part in leaves(kept.observations)]
 
 
 def test_an_array_that_lost_its_middle_in_a_text_file_is_named():
