@@ -37,8 +37,6 @@ fraction = number("a number in [0, 1]", lambda x: 0 <= x <= 1)
 positive = number("a number above 0", lambda x: x > 0)
 non_negative = number("a number of at least 0", lambda x: x >= 0)
 positive_int = number("a whole number of at least 1", lambda x: x >= 1 and x.is_integer(), int)
-non_negative_int = number("a whole number of at least 0", lambda x: x >= 0 and x.is_integer(), int)
-integer = number("a whole number", float.is_integer, int)
 
 
 def boolean(name: str, value: Any) -> bool:
@@ -118,9 +116,9 @@ Fraction = Annotated[float, fraction]
 PositiveFraction = Annotated[float, number("a number in (0, 1]", lambda x: 0 < x <= 1)]
 NonNegative = Annotated[float, non_negative]
 Limit = Annotated[float, or_infinite(positive)]
-Integer = Annotated[int, integer]
+Integer = Annotated[int, number("a whole number", float.is_integer, int)]
 Count = Annotated[int, positive_int]
-CountOrZero = Annotated[int, non_negative_int]
+CountOrZero = Annotated[int, number("a whole number of at least 0", lambda x: x >= 0 and x.is_integer(), int)]
 CountOrAll = Annotated[int, number("a whole number of at least -1", lambda x: x >= -1 and x.is_integer(), int)]
 Seed = Annotated[int, number("a whole number in [0, 2³²)", lambda x: 0 <= x < 2**32 and x.is_integer(), int)]
 Frequency = Annotated[int | tuple[int, str] | TrainFreq, frequency]

@@ -7,7 +7,8 @@ import os
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from stable_baselines3.common.save_util import open_path
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_ac_family.files import known
-from sb3_ac_family.files.atomic import File, safe_destination
+from sb3_ac_family.files.atomic import File, atomic_write
 from sb3_ac_family.files.pickles import Interpreter, Trusting, torch_calls
 from sb3_ac_family.files.values import Decoder, Encoder
 from sb3_ac_family.memory import memory_left
@@ -31,7 +32,7 @@ class TrustedPath(str):
 
 
 def write(path: File, suffix: str, fields: Mapping[str, Any]) -> None:
-    """An existing file is replaced only once the new one is whole."""
+    """Adds `suffix` where SB3 would. An existing file is replaced only once the new one is whole."""
     encode, data = Encoder(), {"format_version": FORMAT_VERSION}
     for name, value in fields.items():
         try:
@@ -39,7 +40,10 @@ def write(path: File, suffix: str, fields: Mapping[str, Any]) -> None:
         except Exception as error:
             error.add_note(f"{name!r} cannot be saved. Remove it, or pass exclude=[{name!r}].")
             raise
-    with safe_destination(path, suffix) as file, zipfile.ZipFile(file, "w") as archive:
+    if isinstance(path, str | os.PathLike) and suffix and not Path(path).suffix:
+        path = f"{Path(path)}.{suffix}"
+    destination = atomic_write(path) if isinstance(path, str | os.PathLike) else nullcontext(path)
+    with destination as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("data", json.dumps(data, allow_nan=False, separators=(",", ":")))
         for position, array in enumerate(encode.arrays):
             with archive.open(f"arrays/{position}.npy", "w", force_zip64=array.nbytes > 2**30) as member:

@@ -44,17 +44,6 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BufferedWriter]:
 
 
 @contextmanager
-def safe_destination(path: File, suffix: str) -> Iterator[BufferedIOBase]:
-    """Open `path` for an atomic write, adding `suffix` where SB3 would. An open file is passed through."""
-    if not isinstance(path, str | os.PathLike):
-        yield path
-        return
-    target = Path(path)
-    with atomic_write(f"{target}.{suffix}" if suffix and not target.suffix else target) as file:
-        yield file
-
-
-@contextmanager
 def _naming(target: Path) -> Iterator[None]:
     """Put the user's file in the system's errors, which name the draft or, on a full disk, nothing."""
     try:

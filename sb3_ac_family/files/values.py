@@ -193,11 +193,9 @@ class Decoder:
         return self.unpickle(base64.b64decode(node["code"]), None)
 
     def unpickle(self, data: bytes, key: Any) -> Any:
-        if self._trusted and not self._replacements:
-            return Trusting(io.BytesIO(data)).load()
-        try:
+        if not self._trusted:
             return Interpreter(self._replacements)(calls_in(data), key)
-        except known.NeedsTrust:
-            if not self._trusted:
-                raise
+        if self._replacements:  # Only the interpreter applies them.
+            with suppress(known.NeedsTrust):
+                return Interpreter(self._replacements)(calls_in(data), key)
         return Trusting(io.BytesIO(data)).load()

@@ -51,7 +51,7 @@ def flags(column: pd.Series) -> np.ndarray:
 def batch_of(column: pd.Series) -> Batch:
     """Cells that hold numbers, arrays, or tuples or dicts of these, or the text that `to_csv` makes of them."""
     if column.dtype.kind in "iufb":
-        return _narrowed(numbers(column))
+        return _as_integers(numbers(column))
     refuse(column, column.isna(), "")
     cells = column.tolist()
     if texts := {cell for cell in cells if isinstance(cell, str)}:
@@ -96,7 +96,7 @@ def _stacked(cells: list[Any]) -> Batch:
     values = np.array(cells)
     if values.dtype.kind not in "iufb" or not np.isfinite(values).all():
         raise ValueError("not finite numbers")
-    return _narrowed(values)
+    return _as_integers(values)
 
 
 def _form(cell: Any) -> tuple | None:
@@ -106,7 +106,7 @@ def _form(cell: Any) -> tuple | None:
         return None
 
 
-def _narrowed(values: np.ndarray) -> np.ndarray:
+def _as_integers(values: np.ndarray) -> np.ndarray:
     """Whole numbers as integers, so that they can index a table."""
     if values.dtype.kind == "f" and not ((values == np.rint(values)) & (np.abs(values) < np.float64(2**53))).all():
         return values
@@ -119,7 +119,7 @@ def flat(batch: Batch) -> np.ndarray:
     return matrices[0] if len(matrices) == 1 else np.hstack(matrices)
 
 
-def thinned(matrix: np.ndarray, most: int) -> np.ndarray:
+def some_columns(matrix: np.ndarray, most: int) -> np.ndarray:
     """At most so many of the columns, evenly spaced."""
     return matrix[:, :: -(-matrix.shape[1] // most)]
 
@@ -152,7 +152,7 @@ def shaped(batch: Batch, space: spaces.Space) -> Batch:
     raise ValueError(f"The log's observations, such as {next(each(batch))!r:.80}, do not fit the space {space}.")
 
 
-def numbered(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def factorize_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A number for each row, which only equal rows share, and for each number a row that has it."""
     some = matrix[:: max(1, len(matrix) // SAMPLE_ROWS), 0]
     if matrix.dtype.kind == "f" and len(some) >= SAMPLE_ROWS and len(pd.unique(some)) == len(some):

@@ -11,7 +11,7 @@ from scipy import special
 
 from sb3_ac_family import checks
 from sb3_ac_family.logs.reading import read_log
-from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, Completion, Evidence
+from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, OffPolicyData, TailUncertainty
 from sb3_ac_family.logs.targets import given_q, target_chances
 from sb3_ac_family.logs.weights import MissingWeights
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES, TOLERATED_BIAS
@@ -24,7 +24,7 @@ UNKNOWN_TAILS = (
 )
 
 
-class Weights(NamedTuple):
+class WeightDiagnostics(NamedTuple):
     """What an estimator's weights say about how far it can be trusted."""
 
     shares: np.ndarray
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
     mean: float
     effective_size: float
     growth: float
-    """E[W²] as the single steps predict it, over the mean of the W² that came. It is at least 1."""
+    """E[W²] as the single steps predict it, over the sample mean of W². It is at least 1."""
     mismatch: float
     """By how much the mean is further from 1 than two standard errors."""
     fault: str
@@ -77,29 +77,29 @@ def evaluate_logged(
     steps = read_log(log, checks.boolean("bootstrap_truncated", bootstrap_truncated))
     chances, action_space = target_chances(target_policy, steps, observation_space, action_space, deterministic)
     q = None if q_values is None else given_q(q_values, steps, observation_space, chances.shape[1])
-    evidence = Evidence(steps, steps.choices(action_space), chances, gamma, q)
-    samples, missing = evidence.samples(), MissingWeights(evidence)
+    data = OffPolicyData(steps, steps.choices(action_space), chances, gamma, q)
+    samples, missing = data.samples(), MissingWeights(data)
 
     G, n = samples.returns, len(samples.returns)
-    whole = _judged(samples.log_weights, missing.mean_square(1.0))
-    by_step = whole if gamma == 1 else _judged(samples.log_step_weights, missing.mean_square(gamma))
+    whole = _diagnostics(samples.log_weights, missing.mean_square(1.0))
+    by_step = whole if gamma == 1 else _diagnostics(samples.log_step_weights, missing.mean_square(gamma))
     fault = ""
     if missing.steps_out_of_reach() >= 1:
         fault = "the target takes actions that the log never shows"
     elif np.ptp(G) <= 1e-12 * np.abs(G).max():
         fault = "all returns were equal, which says nothing about how rare another is"
     W, weighted = np.exp(samples.log_weights.clip(max=LARGEST_LOG_WEIGHT)), float(whole.shares @ G)
-    completion, why_unknown = evidence.completion(W), UNKNOWN_TAILS
-    # An episode that stops early could have gone on in any way.
-    open_share = float((W * gamma**evidence.lengths) @ steps.is_open) / n
-    if open_share > completion.unknown:
+    tails, why_unknown = data.tail_uncertainty(W), UNKNOWN_TAILS
+    # The rest of the return of an episode that stops early is unknown too.
+    open_share = float((W * gamma**data.lengths) @ steps.is_open) / n
+    if open_share > tails.unknown:
         why_unknown = steps.open_episodes()
-    completion = completion._replace(unknown=completion.unknown + open_share)
+    tails = tails._replace(unknown=tails.unknown + open_share)
     spread, residual = float(np.abs(G - weighted).max()), float(np.abs(samples.residuals).max())
-    # Even if Q explains all that came, a reward may be as far from the mean as any was, or an episode a step longer.
+    # Q may fit the log exactly. So allow for one reward as far from the mean as any logged one, or for one more step.
     mean = steps.rewards.mean()
     surprise = max(residual, steps.rewards.max() - mean, mean - steps.rewards.min())
-    surprise = max(surprise, abs(mean)) if np.ptp(evidence.lengths) else surprise
+    surprise = max(surprise, abs(mean)) if np.ptp(data.lengths) else surprise
     # Each is a mean over episodes. With it go its weights, how far one episode of weight 1 could be from the others,
     # and how far it moves if the weights are all too large or too small.
     estimators = {
@@ -110,9 +110,9 @@ def evaluate_logged(
     }
     rows, faults = {}, {}
     for name, (terms, weights, outlier, leverage) in estimators.items():
-        value, tail = float(terms.mean()), completion
+        value, tail = float(terms.mean()), tails
         if name == "weighted" and whole.mean > 0:
-            tail = Completion(*(part / whole.mean for part in completion))
+            tail = TailUncertainty(*(part / whole.mean for part in tails))
         if weights.effective_size and tail.unknown > TOLERATED_BIAS / math.sqrt(weights.effective_size):
             rows[name], faults[name] = (math.nan, -math.inf, math.inf, weights.effective_size), why_unknown
             continue
@@ -129,10 +129,10 @@ def evaluate_logged(
     return result.rename_axis("estimator")
 
 
-def _judged(log_weights: np.ndarray, expected_square: float) -> Weights:
+def _diagnostics(log_weights: np.ndarray, expected_square: float) -> WeightDiagnostics:
     n = len(log_weights)
     if log_weights.max() == -np.inf:
-        return Weights(np.zeros(n), 0.0, 0.0, 1.0, 1.0, "the target could have produced none of the episodes")
+        return WeightDiagnostics(np.zeros(n), 0.0, 0.0, 1.0, 1.0, "the target could have produced none of the episodes")
     shares, W = special.softmax(log_weights), np.exp(log_weights.clip(max=LARGEST_LOG_WEIGHT))
     size, mean, error = 1 / float(shares @ shares), float(W.mean()), float(W.std()) / math.sqrt(n)
     fault = ""
@@ -144,11 +144,11 @@ def _judged(log_weights: np.ndarray, expected_square: float) -> Weights:
             "or the probabilities are not the behaviour policy's"
         )
     growth = max(1.0, expected_square / max(float(W @ W) / n, 1e-300))
-    return Weights(shares, mean, size, growth, max(abs(mean - 1) - 2 * error, 0.0), fault)
+    return WeightDiagnostics(shares, mean, size, growth, max(abs(mean - 1) - 2 * error, 0.0), fault)
 
 
-def _margin(errors: np.ndarray, weights: Weights, outlier: float) -> float:
-    """Student's interval for the mean of `errors`, widened for the episodes that have not come.
+def _margin(errors: np.ndarray, weights: WeightDiagnostics, outlier: float) -> float:
+    """Student's interval for the mean of `errors`, widened for rare episodes that the log lacks.
 
     Skewed terms mostly show too small a spread, so two more of the rare ones are added, as in `tables/estimates.py`.
     They are at least as far out as an `outlier` of a typical weight.

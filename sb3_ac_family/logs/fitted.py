@@ -32,7 +32,7 @@ def grouped(log: Log, candidates: np.ndarray, rng: np.random.Generator) -> np.nd
         return np.arange(log.n_states)
     if not len(candidates):
         return np.zeros(log.n_states, np.int64)
-    points = cells.thinned(cells.flat(log.observations), MOST_COORDINATES)
+    points = cells.some_columns(cells.flat(log.observations), MOST_COORDINATES)
     sample = points[rng.choice(candidates, 4096)].astype(float)
     centre, spread = sample.mean(axis=0), np.where(np.ptp(sample, axis=0) > 0, sample.std(axis=0), np.inf)
     anchors = (sample[: np.clip(len(candidates) // STEPS_IN_GROUP, 1, MOST_GROUPS)] - centre) / spread
@@ -43,7 +43,7 @@ def grouped(log: Log, candidates: np.ndarray, rng: np.random.Generator) -> np.nd
     return groups
 
 
-class CountedMDP:
+class EmpiricalMDP:
     """The mean reward and the next states of each pair of a group of states and an action.
 
     Args:
@@ -83,7 +83,7 @@ class CountedMDP:
         )
         summed = np.stack([np.bincount(groups, column) for column in chances.T], axis=1)
         self.π = summed / summed.sum(axis=1, keepdims=True).clip(1e-300)
-        # What π would do with actions that were never taken goes to those that were.
+        # π is renormalised over the actions that were taken, since the others have no estimate.
         known = np.where(self.counts > 0, self.π + 1e-12, 0.0)
         self._known_π = known / known.sum(axis=1, keepdims=True).clip(1e-300)
 

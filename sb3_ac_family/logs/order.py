@@ -22,11 +22,11 @@ def refuse_gaps(columns: dict[str, pd.Series], order: np.ndarray, ends: np.ndarr
     seen = cells.flat(cells.batch_of(found))
     if (led_to := _read(columns["next_observation"].iloc[rows], is_inner, seen.shape[1])) is None:
         return
-    seen = cells.thinned(seen, COMPARED_COORDINATES).astype(float)
+    seen = cells.some_columns(seen, COMPARED_COORDINATES).astype(float)
     steps, is_known = np.flatnonzero(is_inner), ~np.isnan(led_to[:, 0])
     forward, backward = np.abs(led_to[steps] - seen[steps + 1]), np.abs(led_to[steps + 1] - seen[steps])
 
-    # A lost row puts the two about one move apart, and rounding far less.
+    # Where a row is lost, next_observation is off by about one step's change. Rounding makes it differ far less.
     moves = np.sqrt(np.mean((seen[steps + 1] - seen[steps]) ** 2, axis=0))
     tolerance, allowed = moves / 4 + 1e-6 * np.abs(seen).max(axis=0), 1.0
     if not _has_exact_copies(led_to[is_known], episodes[is_known], seen, episodes):
@@ -58,7 +58,7 @@ def _read(column: pd.Series, is_inner: np.ndarray, width: int) -> np.ndarray | N
         except ValueError:
             continue
         if values is not None and values.shape[1] == width:
-            values = cells.thinned(values, COMPARED_COORDINATES)
+            values = cells.some_columns(values, COMPARED_COORDINATES)
             matrix = np.full((len(column), values.shape[1]), np.nan)
             matrix[known] = values
             return matrix
@@ -69,5 +69,5 @@ def _has_exact_copies(led_to: np.ndarray, owners: np.ndarray, seen: np.ndarray, 
     """Whether many next observations are among those of their own episode, in any order."""
     with np.errstate(over="ignore"):
         both = np.vstack([led_to, seen]).astype(np.float32)
-    codes = cells.numbered(np.column_stack([np.append(owners, episodes), both]))[0]
+    codes = cells.factorize_rows(np.column_stack([np.append(owners, episodes), both]))[0]
     return bool(np.isin(codes[: len(owners)], codes[len(owners) :]).mean() > 0.25)

@@ -141,14 +141,14 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
     batch = cells.batch_of(seen)
     if "next_observation" in columns:
         refuse_gaps(columns, np.arange(len(actions)) if isinstance(order, slice) else order, ends)
-    states, examples = cells.numbered(cells.flat(batch))
+    states, examples = cells.factorize_rows(cells.flat(batch))
     masks = None
     if use_masks and "action_mask" in columns:
         masks = cells.flat(cells.batch_of(columns["action_mask"]))[order] != 0
         latest = np.ones((len(examples), masks.shape[1]), bool)
         latest[states[: len(masks)]] = masks  # A log has no mask for a last state, so the latest seen there holds.
         masks = np.vstack([masks, latest[states[len(masks) :]]])
-        states, examples = cells.numbered(np.column_stack([states, cells.numbered(masks)[0]]))
+        states, examples = cells.factorize_rows(np.column_stack([states, cells.factorize_rows(masks)[0]]))
         masks = masks[examples]
     cut_at = np.full(len(ends), -1)
     cut_at[is_cut] = states[len(actions) :]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
-from sb3_ac_family.logs.fitted import CountedMDP, grouped, has_few_states
+from sb3_ac_family.logs.fitted import EmpiricalMDP, grouped, has_few_states
 from sb3_ac_family.logs.reading import BLOCK_STEPS, Log
 from sb3_ac_family.maths.arrays import leaves
 from sb3_ac_family.maths.importance import following, log_discounting_aware_weights, log_ratios_so_far
@@ -35,7 +35,7 @@ class Samples(NamedTuple):
     """The same for the mean of W[t], where a step counts as much as the discount lets it."""
 
 
-class Completion(NamedTuple):
+class TailUncertainty(NamedTuple):
     """What the values at the cuts add to the error of an estimate."""
 
     errors: np.ndarray | float
@@ -46,14 +46,14 @@ class Completion(NamedTuple):
     """The share of the estimate that rests on values of which the log says too little."""
 
 
-class Evidence:
+class OffPolicyData:
     """A log and a target policy, given by its `chances` in each state."""
 
     def __init__(self, log: Log, choices: np.ndarray, chances: np.ndarray, gamma: float, q: np.ndarray | None) -> None:
         self.log, self.choices, self.chances, self.gamma, self.q = log, choices, chances, gamma, q
         self.lengths = np.diff(log.ends, prepend=-1)
         self._beyond = np.zeros(log.n_states)
-        self._whole: CountedMDP | None = None
+        self._whole: EmpiricalMDP | None = None
         self._order, self._seed = self._canonical_order()
         if (log.cut_at >= 0).any():
             self._whole = self._fit(~log.is_open, horizon=None)
@@ -86,14 +86,14 @@ class Evidence:
             found[:, which] = *sums, log_W[episodes.ends], log_U
         return Samples(*found)
 
-    def completion(self, weights: np.ndarray) -> Completion:
+    def tail_uncertainty(self, weights: np.ndarray) -> TailUncertainty:
         """For the mean over episodes of weight · γᵀ V(last state)."""
         log, model, is_cut = self.log, self._whole, self.log.cut_at >= 0
         if model is None:
-            return Completion(0.0, 0.0, 0.0)
+            return TailUncertainty(0.0, 0.0, 0.0)
         shares, states = (weights * self.gamma**self.lengths)[is_cut] / len(weights), log.cut_at[is_cut]
-        if not has_few_states(log):  # Nothing tells how far a group's value is from that of its states.
-            return Completion(0.0, 0.0, float(shares.sum()))
+        if not has_few_states(log):  # States are grouped, and the error of that grouping is unknown.
+            return TailUncertainty(0.0, 0.0, float(shares.sum()))
         sensitivities, unknown = model.sensitivities(np.bincount(states, shares, log.n_states))
         Q, errors = model.rewards + model.onward @ model.values, np.zeros(len(weights))
         V = np.append(model.values, 0.0)
@@ -101,7 +101,7 @@ class Evidence:
             pairs = model.pairs(episodes)
             δ = episodes.rewards + self.gamma * V[successors(episodes)] - Q[pairs]
             errors[which] = np.add.reduceat(sensitivities[pairs] * δ, episodes.starts) * len(weights)
-        return Completion(errors, abs(float(shares @ (self._beyond - model.values)[states])), unknown)
+        return TailUncertainty(errors, abs(float(shares @ (self._beyond - model.values)[states])), unknown)
 
     # Each half of the episodes is corrected with a Q that was fitted on the other half, so that Q adds no bias.
 
@@ -119,7 +119,7 @@ class Evidence:
             critics.append((model.q_by_steps_left(), model.groups, longest))
         return folds, critics
 
-    def _fit(self, wanted: np.ndarray, horizon: int | None) -> CountedMDP:
+    def _fit(self, wanted: np.ndarray, horizon: int | None) -> EmpiricalMDP:
         log, candidates = self.log, np.zeros(0, np.int64)
         if not has_few_states(log):
             some = self._order[wanted[self._order]]
@@ -129,7 +129,7 @@ class Evidence:
             ]
         groups = grouped(log, candidates, np.random.default_rng([self._seed, 1]))
         blocks = ((episodes, wanted[which][episodes.number]) for which, episodes in self.blocks())
-        return CountedMDP(blocks, groups, self.chances, self.gamma, horizon)
+        return EmpiricalMDP(blocks, groups, self.chances, self.gamma, horizon)
 
     def _values(self, episodes: Episodes, folds: np.ndarray, critics: list) -> tuple[np.ndarray, np.ndarray]:
         """Q(S[t], A[t]) and V(S[t])."""
@@ -147,7 +147,7 @@ class Evidence:
             columns = part.reshape(len(part), -1)
             for first in range(0, len(marks), BLOCK_STEPS):
                 rows = slice(first, first + BLOCK_STEPS)
-                for column in cells.thinned(columns[rows], 16).T:
+                for column in cells.some_columns(columns[rows], 16).T:
                     marks[rows] = pd.util.hash_array(marks[rows] + _hashed(column))
         for which, episodes in self.blocks():
             step = (episodes.times * self.chances.shape[1] + episodes.choices).astype(np.uint64)

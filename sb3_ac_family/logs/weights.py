@@ -1,7 +1,7 @@
 """The importance weights that a log lacks.
 
-An estimate is furthest off just when its rare large weights have not come, and then the others look well behaved. But
-an episode too rare to have been logged is made of steps that have been.
+An estimate is furthest off when the log lacks its rare large weights, and the logged weights cannot show that. The
+single steps of such a rare episode are common, though, so its weight can be predicted from their ratios.
 """
 
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log
-from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, Evidence
+from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, OffPolicyData
 from sb3_ac_family.maths.arrays import take
 from sb3_ac_family.maths.importance import log_ratios_so_far
 
@@ -25,13 +25,13 @@ SCANNED_PAIRS, SCANNED_COORDINATES = 2**18, 32
 class MissingWeights:
     """Sums over the steps that the target policy could have got to."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self._log, self._chances, longest = evidence.log, evidence.chances, int(evidence.lengths.max())
+    def __init__(self, data: OffPolicyData) -> None:
+        self._log, self._chances, longest = data.log, data.chances, int(data.lengths.max())
         self._n_steps, self._going_on, self._ending = np.zeros((3, longest))
         self._rarest = np.full(self._chances.size, np.inf)
         self._arrivals, self._largest_ratio = np.zeros(len(self._chances)), 1.0
         self._times_taken, self._weights_taken = np.zeros((2, self._chances.shape[1]))
-        for _, episodes in evidence.blocks():
+        for _, episodes in data.blocks():
             ρ, times, states = episodes.ratios.clip(max=1e100), episodes.times, episodes.observations
             log_before = np.roll(log_ratios_so_far(ρ, episodes.last), 1)
             log_before[episodes.starts] = 0
@@ -39,7 +39,7 @@ class MissingWeights:
             np.add.at(self._n_steps, times, 1.0 * possible)
             np.add.at(self._going_on, times, ρ**2 * (possible & ~episodes.last))
             np.add.at(self._ending, times, ρ**2 * (possible & episodes.last))
-            arrivals = evidence.gamma**times * np.exp(log_before.clip(max=LARGEST_LOG_WEIGHT))
+            arrivals = data.gamma**times * np.exp(log_before.clip(max=LARGEST_LOG_WEIGHT))
             np.add.at(self._arrivals, states, arrivals)
             np.add.at(self._times_taken, episodes.choices, 1.0)
             np.add.at(self._weights_taken, episodes.choices, arrivals * ρ)
@@ -84,7 +84,7 @@ class MissingWeights:
         points = cells.flat(take(self._log.observations, np.s_[::stride]))
         visits, arrivals = np.bincount(self._log.states, minlength=len(self._chances)), stride * self._arrivals
         due, wanted = (counts[::stride, None] * π * ~is_logged for counts in (visits, arrivals))
-        keys = [π, *cells.thinned(points, SCANNED_COORDINATES).T[:, :, None]]
+        keys = [π, *cells.some_columns(points, SCANNED_COORDINATES).T[:, :, None]]
         most, found = self._largest_ratio * math.log(len(keys) * (is_logged.sum() + 1) / FALSE_ALARMS), 0.0
         if due.sum(axis=0).max() <= most:
             return found

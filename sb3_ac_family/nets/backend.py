@@ -17,6 +17,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_ac_family.maths.arrays import on_device
 from sb3_ac_family.nets.descent import Descent
 from sb3_ac_family.nets.features import numpy_features
 from sb3_ac_family.nets.in_numpy import NumpyNetwork, with_actions
@@ -143,7 +144,7 @@ class Networks:
         used = {}
         for name, plan in plans.items():
             with th.enable_grad():
-                total = _run(functions[name], (), recurrent, TorchNetwork(len, [], device).own(plan.example)).sum()
+                total = _run(functions[name], (), recurrent, on_device(plan.example, device)).sum()
             gradients = th.autograd.grad(total, free, allow_unused=True) if free and total.requires_grad else ()
             used[name] = {p for p, gradient in zip(free, gradients, strict=False) if gradient is not None}
         # What no example reached may lie on a branch that other inputs take. It belongs to the networks whose modules

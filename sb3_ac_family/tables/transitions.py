@@ -1,7 +1,7 @@
 """How large importance weights can get, worked out from the single steps that were seen.
 
-The weights that have come cannot tell: an estimate is furthest off just when the rare large ones are missing, and then
-the others look well behaved. But a path too rare to have been sampled is made of steps that have been.
+An estimate is furthest off when the sample lacks its rare large weights, and the sampled weights cannot show that. The
+single steps of such a rare episode are common, though, so the weights' moments can be predicted from their counts.
 """
 
 from typing import Any

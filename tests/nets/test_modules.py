@@ -133,7 +133,7 @@ def test_a_later_batch_may_be_the_first_to_lack_a_second_derivative():
 def test_attention_needs_no_differences():
     policy = with_extractor(Attention).policy
     actor = policy.networks().actor
-    actor.evaluate = lambda _: pytest.fail("it took a difference")
+    actor.compute = lambda _: pytest.fail("it took a difference")
     assert actor.linearize(th.rand(6, 3)).tangent(th.ones(actor.size)).any()
 
 
