@@ -23,6 +23,7 @@ NEUTRAL_WRAPPERS = (
     wrappers.RecordVideo,
     wrappers.RenderCollection,
 )
+TOY_TEXT = (BlackjackEnv, CliffWalkingEnv, FrozenLakeEnv, TaxiEnv)
 #: Matched by name, because importing rl_zoo3 replaces Gymnasium's `TimeLimit` class with `PatchedTimeLimit`.
 TIME_LIMITS = ("gymnasium.wrappers.common.TimeLimit", "rl_zoo3.gym_patches.PatchedTimeLimit")
 
@@ -55,13 +56,16 @@ def mdp_fields(env: Any) -> dict[str, Any]:
 def _unwrapped_fields(env: Any) -> dict[str, Any]:
     name = type(env).__name__
     mdp = getattr(env, "__dict__", {}).get("mdp", env)
-    if isinstance(getattr(mdp, "outcomes", None), Outcomes):
+    has_mdp = isinstance(getattr(mdp, "outcomes", None), Outcomes)
+    if isinstance(env, gym.Env) and (has_mdp or isinstance(env, TOY_TEXT)):
+        # A subclass that overrides step or reset may no longer follow the model that its base class gives.
+        owners = [kind for kind in type(env).__mro__ if kind is not gym.Env and vars(kind).keys() & {"step", "reset"}]
+        if len(owners) > 1:
+            raise NoExactModelError(f"{name} changes the rules of {owners[-1].__name__}. Use FiniteMDP.from_arrays.")
+    if has_mdp:
         return {field.name: getattr(mdp, field.name) for field in dataclasses.fields(mdp)}
     if isinstance(env, VecEnv):
         raise NoExactModelError(f"A {name} hides or may change its envs. Pass one of the envs, or its id.")
-    for stock in (BlackjackEnv, CliffWalkingEnv, FrozenLakeEnv, TaxiEnv):
-        if isinstance(env, stock) and (type(env).step is not stock.step or type(env).reset is not stock.reset):
-            raise NoExactModelError(f"{name} changes the rules of {stock.__name__}. Use FiniteMDP.from_arrays.")
     if getattr(env, "fickle_passenger", False):
         raise NoExactModelError("Taxi's P leaves out the fickle passenger. Use fickle_passenger=False.")
     if isinstance(env, BlackjackEnv):

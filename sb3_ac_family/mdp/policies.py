@@ -106,13 +106,14 @@ def model_probabilities(model: Any, observations: Any, deterministic: bool, mask
 
 def answer_of(function: Callable[[Any], Any], observation: Any, n_repeats: int, name: str) -> np.ndarray:
     """What the function returns. Called only once, one that samples its action would look deterministic."""
-    repeats = [as_numbers(function(deepcopy(observation)), name) for _ in range(n_repeats)]
-    answer = as_numbers(function(observation), name)
-    if not all(np.array_equal(answer, other, equal_nan=True) for other in repeats):
-        raise ValueError(
-            f"{name} gave different answers for the observation {observation!r}. "
-            "A random policy must return its probabilities, not a sampled action."
-        )
+    # A function may change its argument in place, so each of several calls gets a copy.
+    answer = as_numbers(function(deepcopy(observation) if n_repeats else observation), name)
+    for _ in range(n_repeats):
+        if not np.array_equal(answer, as_numbers(function(deepcopy(observation)), name), equal_nan=True):
+            raise ValueError(
+                f"{name} gave different answers for the observation {observation!r}. "
+                "A random policy must return its probabilities, not a sampled action."
+            )
     return answer
 
 

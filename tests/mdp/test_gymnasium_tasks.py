@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ac_family import NPG, MCPrediction
+from sb3_ac_family.envs import ShortCorridorEnv
 from sb3_ac_family.mdp import FiniteMDP, NeverEndsError, NoExactModelError, exact_return, optimal_return
 
 HIT_BELOW_20 = np.indices((32, 11, 2))[0] < 20
@@ -73,6 +74,11 @@ class OtherLake(FrozenLakeEnv):
         return super().step(0)
 
 
+class OtherCorridor(ShortCorridorEnv):
+    def step(self, action):
+        return super().step(0)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -81,6 +87,7 @@ class OtherLake(FrozenLakeEnv):
         (lambda: gym.make("Taxi-v4", fickle_passenger=True), "fickle"),
         (lambda: VecNormalize(make_vec_env("FrozenLake-v1"), norm_obs=False), "VecNormalize"),
         (OtherLake, "OtherLake"),
+        (OtherCorridor, "OtherCorridor changes the rules of FiniteMDPEnv"),
     ],
 )
 def test_no_answer_is_given_for_a_task_that_may_differ(make, reason):
