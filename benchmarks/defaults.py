@@ -1,6 +1,6 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [--seeds 1031 1032 1033]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [dirty] [pieces] [--seeds 1041 ...]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
@@ -20,8 +20,8 @@ from stable_baselines3 import A2C, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-import benchmarks.tasks  # noqa: F401 (registers them)
 import sb3_ac_family as family
+from benchmarks.tasks import Dropouts, Sign, lognormal
 
 RUNS = Path(__file__).parents[1] / "out" / "defaults.jsonl"
 EVALUATION_SEED = 1_000_000
@@ -46,6 +46,25 @@ TABLES = [
     for name in ("MCControl", "MCExploringStarts", "OffPolicyMCControl")
     for task in ("Racetrack-v0", "Taxi-v4")
 ]
+SIGNS: dict[str, dict[str, Any]] = {
+    "Sign": {},
+    "Sign, with one reading of −9999 once it is learned": {},
+    "Sign, with x seen through a lognormal of σ = 4": {"seen": lognormal},
+    "Sign, as float64 5.4e6 + x": {"seen": lambda x: 5.4e6 + x, "dtype": np.float64},
+    "Sign, and then `set_env` with x + 100": {},
+    "Sign, with one reward of −1e6 at step 100": {"glitches": {100: -1e6}},
+}
+DIRTY = {
+    "CartPole-v1, with each reading −9999 by a chance of 0.002": ("CartPole-v1", Dropouts),
+    "Pendulum-v1, with 100 added to each reward": (
+        "Pendulum-v1", lambda env: gym.wrappers.TransformReward(env, lambda reward: reward + 100)
+    ),
+}  # fmt: skip
+SIGN_STEPS = {"TDLambdaActorCritic": 6000, "PathwisePG": 3000}
+PIECES = [
+    ("NPG", "Pendulum-v1", 40_960), ("REINFORCE", "CartPole-v1", 25_600), ("QActorCritic", "Acrobot-v1", 25_600),
+    ("A3C", "Acrobot-v1", 25_600), ("PathwisePG", "Pendulum-v1", 8000), ("MCControl", "Racetrack-v0", 100_000),
+]  # fmt: skip
 
 
 def train_and_score(name: str, task: str, steps: int, seed: int) -> float:
@@ -94,6 +113,39 @@ def timed(name: str, task: str, seconds: float, seed: int) -> tuple[int, float, 
     return model.num_timesteps, time.process_time() - start, greedy_return(model, gym.make(task), task)
 
 
+@stored
+def on_sign(name: str, variant: str, seed: int) -> float:
+    """The share of right greedy actions. Where the task changes, it learns for as long again."""
+    real_actions, steps = name == "PathwisePG", SIGN_STEPS.get(name, 12_000)
+    env = Sign(real_actions, **SIGNS[variant])
+    model = getattr(family, name)("MlpPolicy", env, seed=seed, device="cpu").learn(steps)
+    if "set_env" in variant:
+        model.set_env(env := Sign(real_actions, seen=lambda x: x + 100))
+        model.learn(max(steps, 6000), reset_num_timesteps=False)
+    elif "once it is learned" in variant:
+        readings = iter([-9999.0])
+        model.set_env(Sign(real_actions, seen=lambda x: next(readings, x)))
+        model.learn(steps // 2, reset_num_timesteps=False)
+    return env.accuracy(model)
+
+
+@stored
+def on_dirty(name: str, variant: str, seed: int) -> float:
+    """The return in the clean task, after learning in the dirty one."""
+    task, spoil = DIRTY[variant]
+    model = getattr(family, name)("MlpPolicy", env := spoil(gym.make(task)), seed=seed, device="cpu")
+    return greedy_return(model.learn(10_000 if name == "PathwisePG" else LADDER_STEPS), env, task)
+
+
+@stored
+def in_pieces(name: str, task: str, steps: int, n_calls: int, resets: bool, seed: int) -> float:
+    env = gym.make(task)
+    model = getattr(family, name)("TabularPolicy" if "MC" in name else "MlpPolicy", env, seed=seed, device="cpu")
+    for _ in range(n_calls):
+        model.learn(steps // n_calls, reset_num_timesteps=resets)
+    return greedy_return(model, env, task)
+
+
 def number(value: float) -> str:
     return f"{value:,.{0 if abs(value) >= 20 else 1 if abs(value) >= 1 else 3}f}".replace("-", "−")
 
@@ -133,12 +185,33 @@ def replay(seeds: list[int], tasks: tuple[str, ...] = ("HalfCheetah-v5", "Hopper
             print(f"| `{name}` | {task} | {means} | {each} |", flush=True)
 
 
+def dirty(seeds: list[int], names: tuple[str, ...] = (*ON_POLICY, "PathwisePG")) -> None:
+    def cell(name: str, variant: str) -> str:
+        if variant in SIGNS:
+            return f"{np.mean([on_sign(name, variant, seed) for seed in seeds]):.2f}"
+        if name == "PathwisePG" and "CartPole" in variant:  # Its actions are discrete.
+            return ""
+        return number(np.mean([on_dirty(name, variant, seed) for seed in seeds]))
+
+    print(f"| | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
+    for variant in (*SIGNS, *DIRTY):
+        print(f"| {variant} | {' | '.join(cell(name, variant) for name in names)} |", flush=True)
+
+
+def pieces(seeds: list[int]) -> None:
+    print("| Class | Task | Steps | One call | Twenty | Twenty that reset the count |\n|---|---|--:|--:|--:|--:|")
+    for run in PIECES:
+        ways = ((1, True), (20, False), (20, True))
+        means = (number(np.mean([in_pieces(*run, *way, seed) for seed in seeds])) for way in ways)
+        print(f"| `{run[0]}` | {run[1]} | {run[2]:,} | {' | '.join(means)} |", flush=True)
+
+
 if __name__ == "__main__":
     parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
-    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay}
+    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay, "dirty": dirty, "pieces": pieces}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1031, 1032, 1033])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1041, 1042, 1043])
     options = parser.parse_args()
     th.set_num_threads(1)
     for part in options.parts or parts:

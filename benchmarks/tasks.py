@@ -1,10 +1,12 @@
 """Tasks in the units that users bring. Importing this registers them with Gymnasium."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from scipy.special import ndtri
 
 
 class StockKeeping(gym.Env):
@@ -46,6 +48,64 @@ def in_other_units(env_id: str) -> gym.Env:
     scale, shift = np.float32([500, 0.01, 30, 2000][:size]), np.float32([1000, 0, -300, 50][:size])
     env = gym.wrappers.TransformObservation(env, lambda x: x * scale + shift, spaces.Box(-np.inf, np.inf, (size,)))
     return gym.wrappers.TransformReward(env, lambda reward: 1000 * reward)
+
+
+class Sign(gym.Env):
+    """x is uniform on (−1, 1), and an action that tells its sign pays 1. An episode has 10 steps.
+
+    Args:
+        real_actions: Whether an action is a number in [−1, 1], or else 0 or 1.
+        seen: What is observed of x.
+        dtype: The type of the observations.
+        glitches: Rewards that take the place of the true ones, by the number of the step.
+    """
+
+    def __init__(
+        self,
+        real_actions: bool = False,
+        seen: Callable[[float], float] = float,
+        dtype: Any = np.float32,
+        glitches: dict[int, float] | None = None,
+    ) -> None:
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,), dtype)
+        self.action_space = spaces.Box(-1, 1, (1,)) if real_actions else spaces.Discrete(2)
+        self.seen, self.glitches, self.n_steps = seen, glitches or {}, 0
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.time = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.time, self.n_steps = self.time + 1, self.n_steps + 1
+        reward = self.glitches.get(self.n_steps, float((np.sum(action) > 0) == (self.x > 0)))
+        return self._observe(), reward, self.time == 10, False, {}
+
+    def _observe(self) -> np.ndarray:
+        self.x = self.np_random.uniform(-1, 1)
+        return np.array([self.seen(self.x)], self.observation_space.dtype)
+
+    def accuracy(self, model: Any) -> float:
+        """The share of x on which a model's greedy action pays."""
+        points = np.linspace(-1, 1, 1002)[1:-1]
+        observations = np.array([[self.seen(x)] for x in points], self.observation_space.dtype)
+        return float(np.mean((model.predict(observations, deterministic=True)[0].ravel() > 0) == (points > 0)))
+
+
+def lognormal(x: float) -> float:
+    """Of σ = 4, if x is uniform on (−1, 1)."""
+    return float(np.exp(4 * ndtri((x + 1) / 2)))
+
+
+class Dropouts(gym.ObservationWrapper):
+    """Each reading is −9999 with some chance."""
+
+    def __init__(self, env: gym.Env, chance: float = 0.002) -> None:
+        super().__init__(env)
+        self.chance, self.observation_space = chance, spaces.Box(-np.inf, np.inf, env.observation_space.shape)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return np.where(self.np_random.random(observation.shape) < self.chance, np.float32(-9999), observation)
 
 
 gym.register("StockKeeping-v0", StockKeeping, max_episode_steps=56)

@@ -1,5 +1,6 @@
 """The pathwise derivative policy gradient (Silver et al., 2014; Heess et al., 2015)."""
 
+import math
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -10,9 +11,19 @@ from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.replay import Batch
-from sb3_ac_family.maths.arrays import Array, like, namespace, root_mean_square, to_numpy
+from sb3_ac_family.maths.arrays import Array, like, namespace, precise, root_mean_square, to_numpy
 from sb3_ac_family.maths.pathwise import Actions
+from sb3_ac_family.maths.robust import (
+    Extremes,
+    has_free_level,
+    is_off_centre,
+    mean_and_spread,
+    recurred,
+    reward_bounds,
+    with_extremes,
+)
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.policies.pathwise import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.policies.recurrent import WITH_MEMORY
@@ -20,6 +31,8 @@ from sb3_ac_family.spaces.observations import Observations
 
 UNITS_INTERVAL = 100
 """The standard units follow the data only at a target update, and at most once in each span of so many steps."""
+UNITS_ROWS, MOST_ROWS = 1024, 16_384
+"""The statistics of the observations take in new transitions once there are so many, and at most so many."""
 
 
 class PathwisePG(ReplayAlgorithm):
@@ -50,6 +63,9 @@ class PathwisePG(ReplayAlgorithm):
 
     policy_defaults: dict[str, Any] = state(saved=True)
     """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
+
+    _extreme_rewards: Extremes = state((), saved=True)
+    _observed_steps: int = state(0, saved=True)
 
     # SB3's short names for the policy's parts.
     actor: ClassVar[Any] = property(attrgetter("policy.actor"))  # type: ignore[misc]
@@ -123,9 +139,38 @@ class PathwisePG(ReplayAlgorithm):
 
     def _adapt_units(self, networks: Networks) -> None:
         if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
-            batch = self.sample(4 * self.batch_size)
-            values = networks.critic((batch.observations, batch.actions))
-            self.policy.adapt_units(batch.observations, self._targets(networks, batch), values)
+            self._follow_observations(networks)
+            self._follow_values(networks)
+
+    def _follow_observations(self, networks: Networks) -> None:
+        """From the newest transitions, since a sample of the buffer would hide that the task has changed."""
+        buffer, normalizer, steps = self.replay_buffer, self._normalizer(), self._run.earlier_steps + self.num_timesteps
+        count = MOST_ROWS if self._n_updates == 0 else min(steps - self._observed_steps, MOST_ROWS)
+        if count >= min(max(self._observed_steps, 1), UNITS_ROWS):
+            self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, count)
+            observations = normalizer.normalize_obs(observations) if normalizer else observations
+            self.policy.follow_observations(networks.actor.own(observations))
+
+    def _follow_values(self, networks: Networks) -> None:
+        """If the first rewards lie far from 0, Q is also centred, a little on the high side."""
+        stored = self.replay_buffer.rewards[: self.replay_buffer.size()]
+        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), stored.ravel())
+        batch, shift = self.sample(4 * self.batch_size), 0.0
+        y, Q = self._targets(networks, batch), networks.critic((batch.observations, batch.actions))
+        rewards, discounts = batch.rewards.ravel(), precise(batch.discounts)
+        if not self.critic.n_batches and has_free_level(discounts == 0, self.gamma) and is_off_centre(rewards):
+            shift = (float((y - Q).mean()) + mean_and_spread(rewards)[1]) / (1 - float(discounts.mean()))
+        y, Q = precise(y) + shift * discounts, precise(Q) + shift
+        size = math.hypot(root_mean_square(y - y.mean()), root_mean_square(y - Q), 1e-5 * shift)
+        for critic in (self.critic, self.critic_target):
+            critic.follow_size(size, shift)
+
+    def sample(self, batch_size: int) -> Batch:
+        """A lone huge reward is clipped, since it would swamp the critic each time that it is drawn."""
+        batch, (low, high) = super().sample(batch_size), reward_bounds(self._extreme_rewards)
+        if getattr(self._vec_normalize_env, "norm_reward", False):  # That clips them itself.
+            return batch
+        return batch._replace(rewards=batch.rewards.clip(min(low, self.n_steps * low), max(high, self.n_steps * high)))
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         if policy_name in WITH_MEMORY:

@@ -6,7 +6,7 @@ from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state
 from sb3_ac_family.maths.action_features import action_features, mean_action_features
 from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
-from sb3_ac_family.nets.units import ValueUnit
+from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.action_values import QPolicy
 from sb3_ac_family.spaces.observations import Observations
 

@@ -11,7 +11,7 @@ from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes
-from sb3_ac_family.maths.arrays import like
+from sb3_ac_family.maths.arrays import Array, like
 from sb3_ac_family.maths.returns import standardize
 
 BASELINE_BATCH_SIZE, BASELINE_BATCHES = 128, 64
@@ -54,8 +54,7 @@ class REINFORCE(PolicyGradientAlgorithm):
 
     def update(self, episodes: Episodes) -> Stats:
         S, A, V = episodes.inputs(self.max_sequence_length), episodes.choices, self.trajectory.evaluate
-        bootstraps = self._learns_values and self.bootstrap_truncated is not False and episodes.cut.any()
-        G = episodes.returns(self.gamma, V(episodes.cut_at) if bootstraps else 0.0)
+        G = self._returns(episodes)
         if not self.return_to_go:
             G = G[episodes.starts][episodes.number]
 
@@ -78,9 +77,21 @@ class REINFORCE(PolicyGradientAlgorithm):
     def train(self) -> None:
         self._refuse_edited_estimates()
         longest = max(HORIZONS / max(1 - self.gamma, HORIZONS / LONGEST_CUT), SHORTEST_CUT)
-        if episodes := self._assembler.add(self.trajectory, longest=longest):
-            with self._updating(episodes.inputs(self.max_sequence_length), episodes.returns(self.gamma)):
+        if self._bootstraps and self._needs_centring():
+            self._centre_values()
+        with self._rewards_limited():
+            episodes = self._assembler.add(self.trajectory, longest=longest)
+        if episodes:
+            with self._updating(episodes.inputs(self.max_sequence_length), self._returns(episodes)):
                 self._record(self._describe_policy() | self.update(episodes))
+
+    def _returns(self, episodes: Episodes) -> Array:
+        bootstraps = self._bootstraps and episodes.cut.any()
+        return episodes.returns(self.gamma, self.trajectory.evaluate(episodes.cut_at) if bootstraps else 0.0)
+
+    @property
+    def _bootstraps(self) -> bool:
+        return self._learns_values and self.bootstrap_truncated is not False
 
     @property
     def _learns_values(self) -> bool:

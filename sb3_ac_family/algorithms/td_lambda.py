@@ -11,10 +11,9 @@ from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import PlainData, setting, state, unused
 from sb3_ac_family.maths.arrays import Array, Situations, like, n_rows, namespace, take, to_numpy, weighted_sum
-from sb3_ac_family.maths.returns import discounted_sum
+from sb3_ac_family.maths.robust import reward_bounds, reward_range, with_extremes
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.nets.network import Network
-from sb3_ac_family.nets.units import Standardize
 from sb3_ac_family.policies.recurrent import has_memory
 from sb3_ac_family.policies.units import follow_returns
 from sb3_ac_family.spaces.observations import Observations
@@ -112,16 +111,13 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         rollout, row = self.trajectory, self.trajectory.pos - 1
         rollout.note("R", rollout.rewards[row], row)
         if row == 0:
-            self._is_first_rollout = self._lacks_statistics()
+            self._is_first_rollout = self.policy.needs_first_units
         if not self._is_first_rollout:
             self._learn_from(row)
 
-    def _lacks_statistics(self) -> bool:
-        return self.policy.needs_first_units and any(isinstance(part, Standardize) for part in self.policy.modules())
-
     def _collect_rollout(self, callback: BaseCallback) -> bool:
         assert self.env is not None
-        n_steps = math.ceil(self.n_steps / self.n_envs) if self._lacks_statistics() else self.n_steps
+        n_steps = math.ceil(self.n_steps / self.n_envs) if self.policy.needs_first_units else self.n_steps
         return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps)
 
     def _learn_from(self, row: int, moves_actor: bool = True) -> None:
@@ -129,7 +125,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         real = ~rollout.notes["idle"][row] if "idle" in rollout.notes else None
         if real is not None and not real.any():
             return
-        if self.policy.needs_value_unit:
+        if self.policy.needs_value_unit and rollout.rewards[row].any():
             follow_returns(self.policy, rollout.rewards[row])
         ended, observations = rollout.dones[row].nonzero()[0].tolist(), take(rollout.all_observations, row)
         discounts = np.full(self.n_envs, self.gamma, np.float32)
@@ -137,7 +133,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
             discounts[ended] *= rollout.cut_off[row][0][ended] if row in rollout.cut_off else 0
         if "forbidden" in rollout.notes:
             observations = Situations(observations=observations, forbidden=rollout.notes["forbidden"][row])
-        rewards, successors = rollout.rewards[row].astype(np.float32), rollout.successors(row)
+        rewards, successors = self._limited(rollout.rewards[row]).astype(np.float32), rollout.successors(row)
         step: tuple = (observations, rollout.choices[row], rewards, successors, discounts)
         step += () if real is None else (np.float32(real / real.sum()),)
         networks = self.policy.networks(checked=False)
@@ -150,6 +146,14 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         if ended and (z := self._traces):
             z.critic[ended], z.actor[ended], z.discounts[ended] = 0, 0, 1
 
+    def _limited(self, rewards: np.ndarray) -> np.ndarray:
+        """One step's rewards, with a lone huge one clipped. They join the extremes only at the rollout's end."""
+        low, high = reward_range(self._extreme_rewards)
+        if low <= min(listed := rewards.tolist()) and max(listed) <= high:
+            return rewards
+        so_far = self.trajectory.rewards[: self.trajectory.pos].ravel()
+        return rewards.clip(*reward_bounds(with_extremes(self._extreme_rewards, so_far)))
+
     def train(self) -> None:
         """The updates were made as the steps came, but a new policy's first rollout gives it its units first."""
         rollout, notes = self.trajectory, self.trajectory.notes
@@ -157,9 +161,13 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         self._refuse_edited_estimates()
         if not n_rows(observations):
             return
+        if self._needs_centring():
+            self._centre_values()
+        with self._rewards_limited():
+            if is_new:
+                self._adapt_units(observations, rollout.rows(rollout.returns))
         if is_new:
             self._is_first_rollout = False
-            self._adapt_units(observations, rollout.rows(discounted_sum(rollout.rewards, self.gamma * ~rollout.dones)))
             for row in range(rollout.pos):  # An actor that moved would no longer be the one that took these steps.
                 self._learn_from(row, moves_actor=False)
         if not np.array_equal(notes["R"], rollout.rewards):

@@ -15,9 +15,18 @@ from sb3_ac_family.experience.rollout import ESTIMATES, Rollout
 from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, precise, root_mean_square, take
 from sb3_ac_family.maths.distributions import Gaussian
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
+from sb3_ac_family.maths.robust import (
+    Extremes,
+    has_free_level,
+    is_new_level,
+    is_off_centre,
+    mean_and_spread,
+    reward_bounds,
+    with_extremes,
+)
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
-from sb3_ac_family.nets.units import ValueUnit
+from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.agreement import require_one_function
 from sb3_ac_family.policies.units import follow_observations, follow_returns
 from sb3_ac_family.spaces.observations import Observations
@@ -51,6 +60,7 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
     vf_coef: NonNegative = unused(1.0)
 
     _rows_since_units: int = state(0, saved=True)
+    _extreme_rewards: Extremes = state((), saved=True)
 
     # What a subclass writes, may change, and builds on
 
@@ -135,6 +145,8 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
 
     def train(self) -> None:
         """Make one update from `rollout_buffer`, and log it."""
+        if self._users_buffer is None and self._needs_centring():
+            self._centre_values()
         batch = self._batch()
         if not len(batch.actions):  # The simulator has done nothing but reset.
             return
@@ -173,13 +185,56 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         follow_observations(self.policy, observations, *self._units_kl())
         follow_returns(self.policy, returns)
 
+    def _needs_centring(self) -> bool:
+        """Whether the policy's first rewards lie far from 0, or later ones far from those before them."""
+        rollout, policy = self.trajectory, self.policy
+        if not policy.standardize or rollout.edited or not self.value_of(self.lr_schedule):
+            return False
+        rewards, terminated = rollout.rows((rollout.rewards, rollout.terminated))
+        return has_free_level(terminated, self.rollout_buffer.gamma) and (
+            is_off_centre(rewards) if policy.needs_first_units else is_new_level(self._extreme_rewards, rewards)
+        )
+
+    def _centre_values(self) -> float:
+        """Add to V the constant that a critic would need many updates to learn, and return it.
+
+        The mean TD error is then one standard deviation of the rewards below 0, so that V errs on the high side.
+        """
+        rollout, γ, self._extreme_rewards = self.trajectory, self.rollout_buffer.gamma, ()
+        rewards, values, next_values = rollout.rows((rollout.rewards, *rollout.present_values()))
+        mean, spread = mean_and_spread(rewards)
+        δ = mean + float((γ * next_values - values).mean())
+        return ValueUnit([self.policy.value_net]).shift((δ + spread) / (1 - γ))
+
+    def _after_rollout(self) -> None:
+        """A user's buffer is about to estimate the advantages, from the values that it was given at each step."""
+        if (buffer := self._users_buffer) is not None and self._needs_centring():
+            self.trajectory.hand_steps_to(buffer)
+            shift = self._centre_values()
+            buffer.values += shift
+            buffer.rewards += self.gamma * shift * self.trajectory.truncated
+        super()._after_rollout()
+
+    @contextmanager
+    def _rewards_limited(self) -> Iterator[None]:
+        """For the block, a lone huge reward of the rollout is clipped. It would swamp the critic and the optimiser."""
+        rollout, raw = self.trajectory, self.trajectory.rewards
+        if self.policy.standardize:
+            self._extreme_rewards = with_extremes(self._extreme_rewards, rollout.rows(raw))
+            rollout.rewards = raw.clip(*reward_bounds(self._extreme_rewards))
+        try:
+            yield
+        finally:
+            rollout.rewards = raw
+
     def _batch(self) -> Batch:
         rollout = self.trajectory
         if (buffer := self._users_buffer) is not None:
             for name in ESTIMATES:  # SB3's `get` leaves them flat, env by env.
                 array = getattr(buffer, name)
                 setattr(rollout, name, array.reshape(rollout.n_envs, -1).T if buffer.generator_ready else array)
-        columns = rollout.rows((rollout.choices, rollout.advantages, rollout.returns))
+        with self._rewards_limited():
+            columns = rollout.rows((rollout.choices, rollout.advantages, rollout.returns))
         columns = (rollout.input_rows(self.max_sequence_length), *columns)
         return Batch(*self.policy.networks().actor.own(columns))
 

@@ -9,7 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_ac_family.experience.trajectory import written
-from sb3_ac_family.maths.arrays import Array, map_arrays, take
+from sb3_ac_family.maths.arrays import Array, map_arrays, merge_envs, take
 from sb3_ac_family.spaces.observations import Observations
 
 
@@ -57,6 +57,12 @@ def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: 
     return Batch(
         read(drawn.observations), read(drawn.actions), read(drawn.rewards), discounts, read(drawn.next_observations)
     )
+
+
+def newest(buffer: ReplayBuffer, stored: Any, count: int) -> Any:
+    """About `count` of the last rows that went into one of the buffer's arrays."""
+    steps = buffer.pos - 1 - np.arange(min(-(-count // buffer.n_envs), buffer.size()))
+    return merge_envs(take(stored, steps))
 
 
 def deal(batch: Batch, n_batches: int) -> list[Batch]:

@@ -174,10 +174,20 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         if basis.get("pos") != self.pos or not (
             (equal(basis["rewards"], self.rewards) and basis["rates"] == (self.gamma, self.gae_lambda)) or self.edited
         ):
-            values = blank((self.buffer_size + 1, self.n_envs), self.rewards)
-            values[: self.pos + 1] = self.evaluate(merge_envs(self._remembering(self.pos + 1))).reshape(-1, self.n_envs)
-            self._compute(values)
+            self._compute(self._all_values())
         return self._kept
+
+    def _all_values(self) -> Array:
+        values = blank((self.buffer_size + 1, self.n_envs), self.rewards)
+        values[: self.pos + 1] = self.evaluate(merge_envs(self._remembering(self.pos + 1))).reshape(-1, self.n_envs)
+        return values
+
+    def present_values(self) -> tuple[Array, Array]:
+        """V(s) and V(s′) by the critic as it is now. The estimates follow it too, unless someone has changed them."""
+        values = self._all_values()
+        if not self.edited:
+            self._kept, self._as_computed = {}, {}
+        return values[:-1], namespace(values).where(self.dones, self.values_beyond(), values[1:])
 
     def _compute(self, values: Array) -> None:
         xp = namespace(values)

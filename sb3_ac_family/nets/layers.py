@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ac_family.nets.units import ValueHead
+from sb3_ac_family.nets.value_units import ValueHead
 
 
 class Layer:

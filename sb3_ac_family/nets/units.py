@@ -1,8 +1,7 @@
-"""Standard units for observations and values, so that one learning rate suits tasks of any scale."""
+"""Standard units for observations, so that one learning rate suits tasks of any scale."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,89 +11,149 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, like, namespace, precise, root_mean_square
+from sb3_ac_family.maths.arrays import Array, like, namespace, precise
+from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, typical_deviation
 
-CLIP = 10.0
-"""A standardised observation lies within this many standard deviations of the mean."""
+KNEE, BOUND = 4.0, 16.0
+"""A standardised observation is linear up to `KNEE`, and then grows like a logarithm up to `BOUND`."""
+REACH = 10.0
+"""In the statistics, a value counts as at most so many standard deviations from the centre."""
+FAR, NARROW = 6.0, 0.1
+"""A batch does not fit the statistics if it lies beyond `FAR` standard deviations, or spans less than `NARROW`."""
+PATIENCE = 4
+"""The statistics start again after so many batches in a row that do not fit."""
+SORTED_ROWS = 256
 
 
-def blend_weight(n_batches: th.Tensor, least: float = 0.05) -> float:
-    """Count one more batch and return its weight: a plain average at first, then one that forgets slowly."""
-    n_batches += 1
-    return max(1 / max(float(n_batches), 1), least)
+def compressed(y: Array, knee: Array, bound: Array) -> Array:
+    linear = y.clip(-knee, knee)
+    return (linear + namespace(y).asinh(y - linear)).clip(-bound, bound)
 
 
 class Standardize(nn.Module):
-    """(x − mean) / std, clipped. A component that has never varied reads 0. Before any batch, it passes x on."""
+    """(x − centre) / std, with compressed tails. What has never varied reads 0. Before any batch, it passes x on.
 
+    The centre is `origin + mean`. If x is `wide`, with more digits than float32, `origin` comes off before the cast.
+    """
+
+    origin: th.Tensor
     mean: th.Tensor
     inverse_std: th.Tensor
+    limits: th.Tensor
     n_batches: th.Tensor
+    history: th.Tensor
+    """For each component: the batches in its statistics, the misfits in a row, and the last median less the centre."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], wide: bool = False) -> None:
         super().__init__()
+        self.wide = wide
+        self.register_buffer("origin", th.zeros(shape))
         self.register_buffer("mean", th.zeros(shape))
         self.register_buffer("inverse_std", th.ones(shape))
+        self.register_buffer("limits", th.tensor([KNEE, BOUND]))
         self.register_buffer("n_batches", th.tensor(0.0))
+        self.register_buffer("history", th.zeros(3, math.prod(shape)))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + "n_batches" in state_dict and prefix + "limits" not in state_dict:  # Format 2 clipped at 10.
+            history = th.zeros_like(self.history)
+            history[0] = state_dict[prefix + "n_batches"]
+            added = {"origin": th.zeros_like(self.origin), "limits": th.tensor([10.0, 10.0]), "history": history}
+            state_dict.update({prefix + name: tensor for name, tensor in added.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, x: th.Tensor) -> th.Tensor:
-        y = (x - self.mean) * self.inverse_std
-        return th.where(self.n_batches > 0, y.clamp(-CLIP, CLIP), y)
+        y = ((precise(x) - self.origin if self.wide else x).float() - self.mean) * self.inverse_std
+        return th.where(self.n_batches > 0, compressed(y, self.limits[0], self.limits[1]), y)
 
     def in_numpy(self) -> Callable[[np.ndarray], np.ndarray]:
         # Rows of one, because NumPy is quickest on arrays of the same shape.
-        mean, inverse_std = self.mean.numpy()[None], self.inverse_std.numpy()[None]
-        n_batches = self.n_batches.numpy()
-        low, high = (np.full(mean.shape, bound, np.float32) for bound in (-CLIP, CLIP))
-
-        def standardize_columns(x: np.ndarray) -> np.ndarray:
-            y = np.array(x.reshape(len(x), -1).T, np.float32, order="C")
-            y -= mean.reshape(-1, 1)
-            y *= inverse_std.reshape(-1, 1)
-            return (y.clip(-CLIP, CLIP, out=y) if n_batches.item() > 0 else y).T.reshape(x.shape)
+        origin, mean, inverse_std = (buffer.numpy()[None] for buffer in (self.origin, self.mean, self.inverse_std))
+        n_batches, limits, wide = self.n_batches.numpy(), self.limits.numpy(), self.wide
 
         def standardize(x: np.ndarray) -> np.ndarray:
+            if wide:
+                x = x - origin
             if len(x) > 64 and x[0].size < 32:  # NumPy is slow along a short last axis.
-                return standardize_columns(x)
+                x = np.asfortranarray(x)
             y = x.astype(np.float32, copy=False) - mean
             y *= inverse_std
-            return np.minimum(np.maximum(y, low, out=y), high, out=y) if n_batches.item() > 0 else y
+            sizes = np.abs(y).ravel("K")
+            if len(y) and sizes.item(sizes.argmax()) > KNEE and n_batches.item() > 0:  # `max` is slower.
+                return compressed(y, limits[0], limits[1])
+            return y
 
         return standardize
 
-    def observe(self, batch: Array, least_weight: float = 0.05, share: float = 1.0) -> tuple[Array, Array]:
-        """Move the mean and the standard deviation toward those of a batch, which has a `share` of its usual weight.
+    def observe(self, batch: Array, share: float = 1.0) -> tuple[Array, Array]:
+        """Average a batch into the statistics, with a `share` of its usual weight.
 
-        Returns a and c such that the former outputs are a·(new outputs) + c, flat. Where the batch is clipped
-        nothing gives that exactly, and they are the closest fit.
+        A plain average, since forgetting would let the spread of an input that rarely changes fall toward 0. A task
+        that changes is followed by starting again, after `PATIENCE` batches in a row that do not fit.
+
+        Returns a and c, flat, such that a·(new outputs) + c is closest to the former outputs. For a component that has
+        moved far away they are 1 and 0: its former outputs were saturated, and the weights suit the new ones better.
         """
         xp = namespace(batch)
-        x = precise(xp.asarray(batch, dtype=xp.float32)).reshape(len(batch), -1)
+        x = precise(batch if self.wide else xp.asarray(batch, dtype=xp.float32)).reshape(len(batch), -1)
         if xp is np:
             x = np.asfortranarray(x)  # Sums over the rows of a few columns are several times faster so.
-        old_mean, old_inverse = (precise(like(buffer, x)).ravel() for buffer in (self.mean, self.inverse_std))
-        counted = x
-        if share < 1:  # Values beyond the clip count as at it, so that the spread grows by a bounded factor.
-            reach = xp.where(old_inverse > 0, CLIP * _reciprocal(old_inverse), math.inf)
-            counted = x.clip(old_mean - reach, old_mean + reach)
-        weight, centre = share * blend_weight(self.n_batches, least_weight), counted.mean(0)
-        shift, spread = centre - old_mean, ((counted - centre) ** 2).mean(0)
-        variance = (1 - weight) * (_reciprocal(old_inverse) ** 2 + weight * shift**2) + weight * spread
-        mean = centre - (1 - weight) * shift
-        # A spread within the rounding of float32 is no spread.
-        inverse = _reciprocal(xp.sqrt(variance) * (variance > (3e-7 * mean) ** 2))
-        self.mean.copy_(th.as_tensor(mean).view_as(self.mean))
-        self.inverse_std.copy_(th.as_tensor(inverse).view_as(self.mean))
+        old_centre, old_inverse = self._statistics(x)
+        x -= old_centre
+        old_std, (count, misfits, last_median) = _reciprocal(old_inverse), precise(like(self.history, x))
 
-        mean = precise(like(self.mean, x)).ravel()
-        factor, offset = old_inverse * _reciprocal(inverse), (mean - old_mean) * old_inverse
+        sample = in_order(x[:: math.ceil(len(x) / SORTED_ROWS) | 1])
+        median, tail = sample[len(sample) // 2], len(sample) // 40
+        low, high = sample[tail], sample[-1 - tail]
+        is_settled = (count > 1) & (old_std > 0)
+        is_far = is_settled & (xp.maximum(low, -high) > FAR * old_std)
+        is_narrow = is_settled & (low < high) & (high - low + abs(median - last_median) < NARROW * old_std)
+        misfits = (misfits + 1) * (is_far | is_narrow)
+        stays = misfits < PATIENCE
+        counts = ~(is_far & stays)
+
+        own_reach = OUTLIER_DEVIATIONS * typical_deviation(sample - median)
+        is_outlier = (abs(x - median) > own_reach) & (own_reach > 0)
+        reach = xp.where((is_settled | (share < 1)) & stays & (old_std > 0), REACH * old_std, math.inf)
+        counted = xp.where(is_outlier, median, x).clip(-reach, reach)
+        middle = median.clip(-reach, reach)
+        count = count * stays + counts
+        weight = xp.where(count > 1, share * counts / count.clip(1), 1.0)
+        shift = weight * middle
+        variance = (1 - weight) * (old_std**2 + shift**2) + weight * ((counted - shift) ** 2).mean(0)
+        self._set_statistics(old_centre + shift, xp.sqrt(variance))
+        self.history.copy_(th.as_tensor(xp.stack([count, misfits * stays, median - shift])))
+
+        centre, inverse = self._statistics(x)
+        factor, offset = self._closest_map(x, old_inverse, centre - old_centre, inverse)
+        return xp.where(is_far & ~stays, 1.0, factor), xp.where(is_far & ~stays, 0.0, offset)
+
+    def _statistics(self, reference: Array) -> tuple[Array, Array]:
+        buffers = self.origin, self.mean, self.inverse_std
+        origin, mean, inverse = (precise(like(buffer, reference)).ravel() for buffer in buffers)
+        return origin + mean, inverse
+
+    def _set_statistics(self, centre: Array, std: Array) -> None:
+        rounding = (1e-13 if self.wide else 3e-7) * abs(centre)  # A spread within it is no spread.
+        self.inverse_std.copy_(th.as_tensor(_reciprocal(std * (std > rounding))).view_as(self.mean))
+        centre = th.as_tensor(centre).view_as(self.mean)
+        if self.wide:
+            self.origin.copy_(centre)
+        self.mean.copy_(centre - self.origin.to(centre))
+        self.n_batches += 1
+
+    def _closest_map(self, x: Array, old_inverse: Array, shift: Array, inverse: Array) -> tuple[Array, Array]:
+        """It is exact where x, which counts from the former centre, is not compressed. Elsewhere it is a fit."""
+        xp, (knee, bound) = namespace(x), like(self.limits, x)
+        factor, offset = old_inverse * _reciprocal(inverse), shift * old_inverse
         extremes = xp.stack([xp.amin(x, 0), xp.amax(x, 0)])
-        clipped = xp.amax(xp.maximum(abs(extremes - old_mean) * old_inverse, abs(extremes - mean) * inverse), 0) > CLIP
-        old = ((x[:, clipped] - old_mean[clipped]) * old_inverse[clipped]).clip(-CLIP, CLIP)
-        new = ((x[:, clipped] - mean[clipped]) * inverse[clipped]).clip(-CLIP, CLIP)
+        bent = xp.amax(xp.maximum(abs(extremes) * old_inverse, abs(extremes - shift) * inverse), 0) > knee
+        bent &= extremes[0] < extremes[1]
+        old = compressed(x[:, bent] * old_inverse[bent], knee, bound)
+        new = compressed((x[:, bent] - shift[bent]) * inverse[bent], knee, bound)
         centred = new - new.mean(0)
-        factor[clipped] = (old * centred).mean(0) * _reciprocal((centred**2).mean(0), least=1e-12)
-        offset[clipped] = old.mean(0) - factor[clipped] * new.mean(0)
+        factor[bent] = (old * centred).mean(0) * _reciprocal((centred**2).mean(0), least=1e-12)
+        offset[bent] = old.mean(0) - factor[bent] * new.mean(0)
         return factor, offset
 
 
@@ -109,12 +168,12 @@ class Standardized(BaseFeaturesExtractor):
         super().__init__(space, extractor.features_dim)
         self.extractor = extractor
         parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        shapes = {
-            key: part.shape
+        scalers = {
+            key: Standardize(part.shape, wide=not np.can_cast(part.dtype, np.float32))
             for key, part in parts.items()
             if isinstance(part, spaces.Box) and not is_image_space(part, normalized_image=float_images)
         }
-        self.keys, self.scalers = list(shapes), nn.ModuleList(map(Standardize, shapes.values()))
+        self.keys, self.scalers = list(scalers), nn.ModuleList(scalers.values())
 
     def _scaled(self, observations: Any, scalers: Any) -> Any:
         if not isinstance(observations, dict):
@@ -124,16 +183,22 @@ class Standardized(BaseFeaturesExtractor):
     def forward(self, observations: Any) -> th.Tensor:
         return self.extractor(self._scaled(observations, self.scalers))
 
+    def with_all_digits(self, preprocessed: Any, observations: Any) -> Any:
+        """SB3's preprocessing casts to float32, so the parts that are standardised are put back as they came."""
+        if not isinstance(observations, dict):
+            return observations if self.keys else preprocessed
+        return preprocessed | {key: observations[key] for key in self.keys}
+
     def in_numpy(self) -> Callable[[Any], Any]:
         """The standardising alone, without the extractor."""
         scalers = [scaler.in_numpy() for scaler in self.scalers]  # type: ignore[operator]
         return scalers[0] if self.keys == [None] else lambda observations: self._scaled(observations, scalers)
 
-    def observe(self, observations: Any, readers: Collection[nn.Module] = (), **weighting: float) -> None:
+    def observe(self, observations: Any, readers: Collection[nn.Module] = (), share: float = 1.0) -> None:
         """Move the statistics toward those of a batch, and the layers `readers` so that their outputs stay the same."""
         for key, scaler in zip(self.keys, self.scalers, strict=True):
             batch, first = observations if key is None else observations[key], self._first_feature(key)
-            factor, offset = scaler.observe(batch, **weighting)  # type: ignore[operator]
+            factor, offset = scaler.observe(batch, share)  # type: ignore[operator]
             for layer in readers:
                 weight, bias = input_weights(layer)
                 weights = weight.detach()[:, first : first + len(factor)]
@@ -150,65 +215,12 @@ class Standardized(BaseFeaturesExtractor):
         return first
 
 
+def first_standardized(extractor: nn.Module) -> Standardized | None:
+    return next((module for module in extractor.modules() if isinstance(module, Standardized)), None)
+
+
 def input_weights(layer: Any) -> tuple[nn.Parameter, nn.Parameter | None]:
     """The weight and the bias with which a linear layer or an LSTM reads its input."""
     if isinstance(layer, nn.LSTM):
         return layer.get_parameter("weight_ih_l0"), getattr(layer, "bias_ih_l0", None)
     return layer.weight, layer.bias
-
-
-class ValueHead(nn.Linear):
-    """A critic's last layer, whose weights count in `unit`s of reward. Its outputs are in the env's units."""
-
-    unit: th.Tensor
-    n_batches: th.Tensor
-
-    def __init__(self, head: nn.Linear) -> None:
-        """It takes over the parameters of `head`."""
-        super().__init__(head.in_features, head.out_features, device="meta")
-        self.weight, self.bias = head.weight, head.bias
-        self.register_buffer("unit", th.tensor(1.0))
-        self.register_buffer("n_batches", th.tensor(0.0))
-
-    def forward(self, features: th.Tensor) -> th.Tensor:
-        return self.unit * super().forward(features)
-
-
-class ValueUnit:
-    """The amount of reward that a critic's last layers, `heads`, count as 1. The critic is `unit` times their output.
-
-    Adam's steps have a fixed length, too long for values of 1e-6 and too short for values of 1e6. So critics learn in
-    a unit near the size of their targets. Changing the unit rescales the heads, which leaves the values as they are.
-    """
-
-    def __init__(self, heads: Iterable[nn.Module], unit: th.Tensor | None = None) -> None:
-        self._heads = list(heads)
-        self._unit = getattr(self._heads[0], "unit", th.ones((), dtype=th.float64)) if unit is None else unit
-
-    def __float__(self) -> float:
-        return float(self._unit)
-
-    def change_to(self, unit: float) -> None:
-        if 1e-20 < unit < 1e20 and all(isinstance(head, nn.Linear) for head in self._heads):
-            old = float(self)
-            self._unit.fill_(unit)
-            for head in self._heads:
-                for parameter in head.parameters():
-                    parameter.detach().mul_(old / float(self))
-
-    def follow(self, size: float, n_batches: th.Tensor) -> None:
-        """Move toward `size`, as a running root mean square."""
-        if 1e-15 < size < 1e15:
-            weight = blend_weight(n_batches)
-            self.change_to(math.sqrt((1 - weight) * float(self) ** 2 + weight * size**2))
-
-    @contextmanager
-    def suited_to(self, targets: Array) -> Iterator[float]:
-        """For the block, change to the power of two nearest the size of `targets`. Changing back is then exact."""
-        before, size = float(self) or 1.0, root_mean_square(precise(targets))
-        if 0 < size < math.inf:
-            self.change_to(before * 2.0 ** round(math.log2(size / before)))
-        try:
-            yield float(self)
-        finally:
-            self.change_to(before)

@@ -76,6 +76,9 @@ class Worker(BaseCallback):
         if not model.collect_rollouts(model.env, self, model.rollout_buffer, model.n_steps):
             return None
         model._update_learning_rate(self.shared_policy.optimizer)
+        if model._needs_centring():
+            with self._shared.n_started.get_lock(), self._shared.publishing():
+                model._centre_values()
         self._batch = model._batch()
         if self._lacks_units():
             self._adapt_units(only_first=True)

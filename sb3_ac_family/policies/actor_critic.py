@@ -15,7 +15,7 @@ from torch import nn
 from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, like, n_rows, observations_of, take
 from sb3_ac_family.nets.backend import Plan
-from sb3_ac_family.nets.units import ValueHead
+from sb3_ac_family.nets.value_units import ValueHead
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.agreement import INNER_METHODS
 from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import nn
 
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.nets.backend import Networks, Plan
 from sb3_ac_family.nets.grids import CombinedWithGrids, SmallCNN, is_grid, small_images
-from sb3_ac_family.nets.units import Standardized
+from sb3_ac_family.nets.units import Standardized, first_standardized
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import MaskLayout
@@ -38,7 +39,11 @@ class ReadsObservations(SavesSafely):
     def extract_features(self, obs: Any, features_extractor: Any = None) -> Any:
         if isinstance(obs, tuple):
             obs = {str(position): part for position, part in enumerate(obs)}
-        return super().extract_features(from_zero(obs, self.observation_space), features_extractor)
+        obs = from_zero(obs, self.observation_space)
+        if (standardized := first_standardized(features_extractor)) is None:
+            return super().extract_features(obs, features_extractor)
+        preprocessed = preprocess_obs(obs, self.observation_space, self.normalize_images)
+        return features_extractor(standardized.with_all_digits(preprocessed, obs))
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         return super().obs_to_tensor(self.observation_codec.encode(on_host(observation)))

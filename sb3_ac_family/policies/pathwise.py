@@ -1,6 +1,5 @@
 """SB3's TD3 policy, with what PathwisePG adds to its actor and critics."""
 
-import math
 from typing import Any
 
 import torch as th
@@ -11,9 +10,9 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from sb3_ac_family import checks
-from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
 from sb3_ac_family.nets.backend import Plan
-from sb3_ac_family.nets.units import Standardized, ValueUnit
+from sb3_ac_family.nets.units import Standardized
+from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations, add_layer_norm
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
@@ -76,9 +75,11 @@ class Critic(ContinuousCritic, ReadsObservations):
     def columns(self, pairs: tuple[Any, th.Tensor]) -> th.Tensor:
         return th.cat(self(*pairs), dim=1)
 
-    def follow_size(self, size: float) -> None:
-        """Move the unit toward `size`. Q stays as it is."""
-        ValueUnit([network[-1] for network in self.q_networks], self.unit).follow(size, self.n_batches)
+    def follow_size(self, size: float, shift: float = 0.0) -> None:
+        """Move the unit toward `size`, which leaves Q as it is, and add `shift` to Q."""
+        unit = ValueUnit([network[-1] for network in self.q_networks], self.unit)
+        unit.follow(size, self.n_batches)
+        unit.shift(shift)
 
 
 class MlpPolicy(NetworkPolicy, td3.TD3Policy):
@@ -176,15 +177,11 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         sides = (nn.ModuleList([self.actor_target, self.critic_target]), nn.ModuleList([self.actor, self.critic]))
         return list(zip(*([*side.parameters(), *side.buffers()] for side in sides), strict=True))
 
-    def adapt_units(self, observations: Observations, targets: Array, values: Array) -> None:
-        """Move the standard units toward those of a batch: its observations, its targets and the critics' errors."""
+    def follow_observations(self, observations: Observations) -> None:
+        """Average a batch into the statistics of each network."""
         for module in self.modules():
             if isinstance(module, Standardized):
                 module.observe(observations)
-        targets = precise(targets)
-        size = math.hypot(root_mean_square(targets - targets.mean()), root_mean_square(targets - values))
-        self.critic.follow_size(size)
-        self.critic_target.follow_size(size)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("layer_norm", "standardize", "stochastic", "log_std_init")}

@@ -11,9 +11,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, n_rows, observations_of, precise, root_mean_square, take
+from sb3_ac_family.maths.arrays import Array, n_rows, observations_of, precise, take
 from sb3_ac_family.maths.sequences import Sequences
-from sb3_ac_family.nets.units import Standardized, ValueHead, ValueUnit, input_weights
+from sb3_ac_family.nets.units import Standardized, first_standardized, input_weights
+from sb3_ac_family.nets.value_units import ValueHead, ValueUnit
 from sb3_ac_family.policies.actor_critic import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations
 
@@ -25,13 +26,14 @@ BATCH_SHARES = (1.0, 1 / 2, 1 / 8, 1 / 32, 1 / 128)
 def follow_returns(policy: MlpPolicy, returns: Array) -> None:
     """Move the unit of value toward the size of these returns. V stays as it is."""
     if isinstance(head := policy.value_net, ValueHead):
-        ValueUnit([head]).follow(root_mean_square(precise(returns)), head.n_batches)
+        unit = ValueUnit([head])
+        unit.follow(unit.size_of(returns), head.n_batches)
 
 
 def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl: float, limit_kl: float) -> None:
     """Move the observations' statistics toward those of a batch.
 
-    The policy may change by `drift_kl` rather than have its first layers rescaled. Where inputs were clipped, no
+    The policy may change by `drift_kl` rather than have its first layers rescaled. Where inputs were compressed, no
     rescaling is exact, and the statistics move only as far as `limit_kl` allows.
     """
     policy.n_unit_batches += 1
@@ -58,8 +60,7 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
         for tensor, old in zip(moving, before, strict=True):
             tensor.copy_(old)
         for standardized, layers in first_layers.items():
-            # A plain average, since forgetting would let the spread of an input that rarely changes fall toward 0.
-            standardized.observe(observations_of(observations), layers, least_weight=0.0, share=share)
+            standardized.observe(observations_of(observations), layers, share=share)
         rescaled = [weight.clone() for weight in weights]
         if not weights or (kl := set_weights_and_measure(1.0)) <= drift_kl:
             return
@@ -79,7 +80,7 @@ def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Module]]:
     found: dict[Standardized, set[nn.Module]] = {}
     for name, (extractor, hidden, last) in policy.branches().items():
         modules: list[Any] = [*extractor.modules(), *hidden.modules(), last]
-        standardized = next((module for module in modules if isinstance(module, Standardized)), None)
+        standardized = first_standardized(extractor)
         if standardized and standardized.scalers:
             inside, layers = set(standardized.modules()), found.setdefault(standardized, set())
             if next(last.parameters()).any():

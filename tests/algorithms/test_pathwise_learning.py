@@ -11,7 +11,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_ac_family import PathwisePG
-from sb3_ac_family.nets.units import Standardize
 from tests.algorithms.pathwise import probe, small
 from tests.networks import randomize
 from tests.probes import Probe
@@ -104,19 +103,6 @@ def test_the_buffer_holds_the_clipped_action_that_was_executed():
     model = small(env, noise_std=5, learning_starts=0, gradient_steps=0).learn(30)
     assert np.mean(np.abs(env.actions) == 1) > 0.5
     np.testing.assert_allclose(model.replay_buffer.actions[:30, 0], env.actions, atol=1e-6)
-
-
-def test_standardize_matches_the_statistics_of_all_its_batches():
-    rng, scaler = np.random.default_rng(0), Standardize((3,))
-    batches = [rng.normal([1e3 * n, 0, 7.1], [1e2, 1e-6 * (n + 1), 0], (50, 3)).astype(np.float32) for n in range(4)]
-    for batch in batches:
-        scaler.observe(batch)
-    everything = np.concatenate(batches)
-    for standard in (scaler.in_numpy()(everything), scaler(th.as_tensor(everything)).numpy()):
-        np.testing.assert_allclose(standard.mean(0), 0, atol=1e-4)
-        np.testing.assert_allclose(standard.std(0), [1, 1, 0], atol=1e-4)
-    for outlier in (scaler.in_numpy()(np.float32([[1e9, -1, 0]])), scaler(th.tensor([[1e9, -1, 0]]))):
-        assert outlier.tolist() == [[10, -10, 0]]
 
 
 def test_changing_the_unit_leaves_q_as_it_is():

@@ -160,7 +160,7 @@ def test_custom_extractor_with_batch_norm(case):
     model.predict(VECTOR.sample())
     assert not norm.running_mean.any()
     while_acting = Recorder(lambda _: norm.training)
-    model.learn(96, while_acting)
+    model.learn(300 if "TD" in case.algorithm.__name__ else 96, while_acting)  # Its actor waits for one rollout.
     assert not any(while_acting.seen)
     assert norm.running_mean.any()
     assert not th.equal(linear.weight, start)

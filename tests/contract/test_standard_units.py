@@ -47,7 +47,7 @@ def test_other_units_give_the_same_policy(case, reward_scale):
     # PathwisePG's first update must come before its actor's first action. TD(λ)'s actor waits for one rollout.
     name = case.algorithm.__name__
     options = {"learning_starts": 24, "train_freq": 1} if name == "PathwisePG" else {}
-    plain = case.model(tracking(), **options).learn(300 if "TD" in name else 48 if options else 96)
+    plain = case.model(tracking(), **options).learn(340 if "TD" in name else 48 if options else 96)
     other = case.model(in_other_units(tracking(reward_scale)), **options).learn(plain.num_timesteps)
     assert np.ptp(greedy(plain, POINTS)) > 0.01
     np.testing.assert_allclose(greedy(other, POINTS * SCALE + SHIFT), greedy(plain, POINTS), atol=2e-3)
