@@ -77,7 +77,7 @@ def ladder() -> None:
 
 
 def a3c() -> None:
-    two, one = (training(build(A3C, TASKS[0], n_envs), 60_000, time.perf_counter) for n_envs in (2, 1))
+    two, one = (training(build(A3C, TASKS[0], n_workers=n), 60_000, time.perf_counter) for n in (2, 1))
     compare(f"A3C, two workers / one, wall time, {TASKS[0]}", two, one)
 
 

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from sb3_ac_family import envs
+from sb3_ac_family.adapters import GymVecEnv, with_masks
 from sb3_ac_family.algorithms import (
     A3C,
     NPG,
@@ -16,8 +17,6 @@ from sb3_ac_family.algorithms import (
     QActorCritic,
     TDLambdaActorCritic,
 )
-from sb3_ac_family.envs import GymVecEnv
-from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.inputs.models import restore_normalization
 from sb3_ac_family.logs import evaluate_logged
 from sb3_ac_family.mdp import FiniteMDP, exact_return, optimal_return

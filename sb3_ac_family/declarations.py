@@ -148,6 +148,17 @@ class Declared:
         """The settings that the constructor takes after `policy` and `env`, by its names for them."""
         return {item.keyword: item for item in cls.settings.values() if item.keyword and item.kw_only}
 
+    @classmethod
+    def all_keywords(cls) -> set[str]:
+        """Those, and the keywords that the constructors of subclasses add."""
+        own = (
+            vars(kind)["__init__"] for kind in cls.__mro__ if issubclass(kind, Declared) and "__init__" in vars(kind)
+        )
+        parameters = [parameter for init in own for parameter in list(inspect.signature(init).parameters.values())[3:]]
+        named = {p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
+        refused = {name for name, item in cls.settings.items() if item.keyword is None}
+        return (named | cls.keywords().keys()) - refused
+
     def _on_setting_changed(self, name: str) -> None:
         """A setting of a built model has been assigned to."""
 

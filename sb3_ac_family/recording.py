@@ -11,15 +11,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from sb3_ac_family.adapters.step import Step, step_of
 from sb3_ac_family.algorithms import MCExploringStarts
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.tabular import TabularAlgorithm
 from sb3_ac_family.experience.normalization import Normalization, raw_rewards
-from sb3_ac_family.experience.steps import Step
 from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
 from sb3_ac_family.logs import cells
-from sb3_ac_family.maths.arrays import concatenate, map_arrays, on_host
+from sb3_ac_family.maths.arrays import concatenate, copied, leaves, on_host
+from sb3_ac_family.parallel.playback import Playback
 from sb3_ac_family.policies.tabular import softened
 from sb3_ac_family.spaces.masks import MASKABLE
 
@@ -35,6 +36,7 @@ class RecordLog(BaseCallback):
     """
 
     model: Any
+    only_watches = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,8 +44,8 @@ class RecordLog(BaseCallback):
         self._latest: list[dict[str, np.ndarray]] = []
         self._n_rollouts = self._n_runs = 0
         self._unfinished: list[int] = []
-        self._left_at: Any = None
-        """The observations that the last step led to."""
+        self._arrival: tuple[Any, int] | None = None
+        """The observations that the last step led to, and the model's `num_timesteps` then."""
 
     @property
     def log(self) -> pd.DataFrame:
@@ -75,18 +77,26 @@ class RecordLog(BaseCallback):
     def _on_training_start(self) -> None:
         model, normalizer = self.model, self.model.get_vec_normalize_env()
         self._scaling = Normalization(model.env, normalizer) if normalizer and normalizer.norm_obs else None
-        if model._last_obs is not self._left_at:
-            was_reset = self.locals.get("reset_num_timesteps") or not model.num_timesteps
+        was_reset = self.locals.get("reset_num_timesteps") or not model.num_timesteps
+        if was_reset or not self._goes_on(model.num_timesteps):
             self._gaps, self._n_runs = np.full(model.n_envs, not was_reset), self._n_runs + 1
             self._go_on_from_last_obs(BEGINS if was_reset else UNKNOWN)
 
     def _on_training_end(self) -> None:
-        if self.locals.get("envs_handed_back"):  # A3C's processes have shown every step, though not by column.
+        if self.locals.get("envs_handed_back"):  # A3C's workers have shown every step, so their episodes go on.
             self._go_on_from_last_obs(GOES_ON)
 
     def _go_on_from_last_obs(self, link: int) -> None:
-        self._links, self._left_at = np.full(self.model.n_envs, link), self.model._last_obs
-        self._seen = self._cells(self._left_at, is_latest=True)
+        model = self.model
+        self._links, self._arrival = np.full(model.n_envs, link), (copied(model._last_obs), model.num_timesteps)
+        self._seen = self._cells(model._last_obs, is_latest=True)
+
+    def _goes_on(self, num_timesteps: int) -> bool:
+        """Whether the model acts on what the last recorded step led to, with no step in between."""
+        if self._arrival is None or self._arrival[1] != num_timesteps:
+            return False
+        now, then = (leaves(on_host(batch)) for batch in (self.model._last_obs, self._arrival[0]))
+        return len(now) == len(then) and all(map(np.array_equal, now, then))
 
     def _on_rollout_start(self) -> None:
         self._n_rollouts += 1
@@ -97,9 +107,11 @@ class RecordLog(BaseCallback):
 
     def _on_step(self) -> bool:
         model, seen = self.model, self.locals
-        step = getattr(model, "_step_under_way", None)
-        step = step or Step(seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"])
-        if model._last_obs is not self._left_at:  # The envs were reset, or these are the steps of other A3C workers.
+        collector = model.collector if isinstance(model, FamilyAlgorithm) else None
+        answer = (seen[name] for name in ("new_obs", "rewards", "dones", "infos"))
+        step: Any = collector.pending if collector else step_of(*answer)
+        has_other_workers = isinstance(collector, Playback) and model.trajectory.pos == 0
+        if has_other_workers or not self._goes_on(model.num_timesteps - model.n_envs):  # Or the envs were reset.
             has_gap = not isinstance(model, FamilyAlgorithm) or (self._links == UNKNOWN).any()
             self._links = np.full(model.n_envs, UNKNOWN if has_gap else GOES_ON)
             self._seen = self._cells(model._last_obs)
@@ -113,7 +125,7 @@ class RecordLog(BaseCallback):
         rewards, masks = np.array(seen["rewards"]), self._masks()
         if normalizer := model.get_vec_normalize_env():
             rewards = raw_rewards(normalizer, rewards)
-        arrived = self._cells(step.new_obs, is_latest=True)
+        arrived = self._cells(step.observations, is_latest=True)
         ends, truncated, following = self._outcome(step, arrived)
         is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
         is_waiting = isinstance(model, TabularPrediction) and model.num_timesteps - len(ends) >= model._total_timesteps
@@ -124,13 +136,14 @@ class RecordLog(BaseCallback):
             "action_mask": np.full(len(ends), None) if masks is None else _objects(masks.astype(int)),
             "ends": ends, "link": links, "env": envs, "is_real": is_real,
             "run": np.full(len(ends), self._n_runs), "is_waiting": np.full(len(ends), is_waiting),
-            "turn": self._n_rollouts * 2**24 + np.arange(len(ends)),
+            "turn": self._n_rollouts * 2**24 + np.arange(len(ends)),  # Sorts by rollout, and then by column.
         }  # fmt: skip
         self._latest.append({name: np.array(values) for name, values in row.items()})
         if len(self._latest) == 256:  # Many small arrays take far more memory than their contents.
             self._blocks.append(concatenate(self._latest))
             self._latest = []
-        self._left_at, self._seen, self._links = step.new_obs, arrived, np.where(ends | ~is_real, BEGINS, GOES_ON)
+        self._arrival = copied(step.observations), model.num_timesteps
+        self._seen, self._links = arrived, np.where(ends | ~is_real, BEGINS, GOES_ON)
         return True
 
     def _cells(self, observations: Any, is_latest: bool = False) -> np.ndarray:
@@ -149,17 +162,10 @@ class RecordLog(BaseCallback):
     def _outcome(self, step: Step, arrived: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Where an episode has ended, where it was truncated, and what each env showed before any reset."""
         model, following = self.model, arrived.copy()
-        ends, truncated = np.array(on_host(step.ends)), np.array(on_host(step.truncated()))
-        is_tabular, last = isinstance(model, TabularAlgorithm), step.last_batch()
-        if is_tabular and step.idle is not None:  # A table's collector has replaced the last observations.
-            last = step.batch.observations  # type: ignore[attr-defined]
-        if last is not None and ends.any():
-            following[ends] = self._cells(last)[ends]
-        elif ends.any():
-            for env in np.flatnonzero(ends):
-                if (final := step.infos()[env].get("terminal_observation")) is not None:
-                    following[env] = self._cells(map_arrays(lambda part: np.asarray(part)[None], final))[0]
-        if is_tabular and (cut := model.trajectory.cut_off.get(model.trajectory.pos)):
+        ends, truncated = np.array(on_host(step.ends)), np.array(on_host(step.truncated))
+        if step.last is not None and ends.any():
+            following[ends] = self._cells(step.last)[ends]
+        if isinstance(model, TabularAlgorithm) and (cut := model.trajectory.cut_off.get(model.trajectory.pos)):
             following[cut[0]] = self._cells(model.index.batch(cut[1]))[cut[0]]
             if isinstance(model, MCExploringStarts):  # It starts another episode where it cuts one.
                 ends, truncated = ends | cut[0], truncated | cut[0]

@@ -1,22 +1,30 @@
 """Asynchronous advantage actor-critic (Mnih et al., 2016)."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ac_family.adapters import GymVecEnv
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import setting, state
-from sb3_ac_family.envs import GymVecEnv
-from sb3_ac_family.experience.locals import Locals
+from sb3_ac_family.experience.collector import ActFunction
+from sb3_ac_family.experience.locals import Lazy
 from sb3_ac_family.maths.arrays import Array, take
 from sb3_ac_family.maths.returns import standardize
-from sb3_ac_family.parallel.team import Team, team_for
+from sb3_ac_family.parallel.envs import WorkerVecEnv, make_envs
+from sb3_ac_family.parallel.playback import Playback
+from sb3_ac_family.parallel.pool import WorkerPool, worker_pool
 from sb3_ac_family.parallel.worker import Worker
 from sb3_ac_family.policies.actor_critic import MlpPolicy
 
@@ -34,6 +42,9 @@ class A3C(PolicyGradientAlgorithm):
     normalized_actors = (spaces.Space,)
     earlier_defaults: ClassVar = {"actor_rate_factor": 1.0, "normalize_advantage": False}
 
+    _env: Any = setting(
+        alias="env", kw_only=False, doc="An env id, a function that makes an env, an env or a `VecEnv`."
+    )
     n_steps: Count = setting(default=128, doc="Steps of one worker for one update.")
     gae_lambda: Fraction = setting(default=0.9, doc="λ of the advantage estimate. 1 is the paper's n-step return.")
     vf_coef: NonNegative = setting(default=0.5, doc="Weight of the critic's loss.")
@@ -41,11 +52,10 @@ class A3C(PolicyGradientAlgorithm):
     actor_rate_factor: NonNegative = 0.5
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each gradient to this length.")
+    n_workers: Count = setting(default=1, fixed=True, doc="How many envs to make, where `env` is an id or a function.")
     processes: Flag = setting(default=True, doc="False makes the workers take turns, which is repeatable.")
 
-    _team: Team | None = state(None, copied=False)
-    _cut_short_in: Any = state(None, copied=False)
-    """The envs, if the last processes could not hand their episodes back. Calls that go on then take turns."""
+    _pool: WorkerPool | None = state(None, copied=False)
 
     def gradients(self, batch: Batch) -> tuple[Array, Array]:
         """Of one worker's losses, at this model's weights: −Ψ log π(a|s) − ent_coef·H, and vf_coef·(R − V(s))²."""
@@ -71,10 +81,26 @@ class A3C(PolicyGradientAlgorithm):
     def update(self, batch: Batch) -> None:
         """Workers that take turns: all copied the same weights and collected, and now each applies its gradient."""
         envs = self.trajectory.rows(np.broadcast_to(np.arange(self.n_envs), self.trajectory.dones.shape))
-        own_rows = [np.flatnonzero(envs == env) for env in range(self.n_envs)]
+        own_rows = [np.flatnonzero(envs == env) for env in np.unique(envs)]
         for gradients in [self.gradients(Batch(*take(tuple(batch), rows))) for rows in own_rows]:
             self.apply(gradients, self.policy)
-        self._n_updates += self.n_envs - 1
+        self._n_updates += len(own_rows) - 1
+
+    @classmethod
+    def _make_env(cls, env: Any, settings: dict[str, Any]) -> Any:
+        n_workers = cls.settings["n_workers"].checked(settings.get("n_workers", 1))
+        if isinstance(env, str) or (callable(env) and not isinstance(env, gym.Env | VecEnv)):
+            make = partial(maybe_make_env, env, 0) if isinstance(env, str) else env
+            return make() if n_workers == 1 else make_envs([make] * n_workers, settings.get("processes", True))
+        return env
+
+    def _choose_defaults(self) -> None:
+        super()._choose_defaults()
+        if self.env is not None and self.n_workers not in (1, self.n_envs):
+            raise ValueError(
+                f"n_workers={self.n_workers} is the number of envs to make, and so needs an env id or a function that "
+                f"makes an env. The env that was given has {self.n_envs}, and each gets a worker."
+            )
 
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
@@ -82,36 +108,51 @@ class A3C(PolicyGradientAlgorithm):
         if isinstance(env.unwrapped, GymVecEnv):
             raise ValueError(
                 "A3C takes no Gymnasium vector env: each of its workers steps an env of its own, at its own pace, and "
-                "a vector env steps all at once. Use SB3's make_vec_env, or NPG or QActorCritic."
+                "a vector env steps all at once. Give it an env id and n_workers=, or use NPG or QActorCritic."
             )
         return env
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        with warnings.catch_warnings():
+            if isinstance(self.env, WorkerVecEnv):  # Its class was not the user's choice, and it has no wrappers.
+                warnings.filterwarnings("ignore", "Training and eval env are not of the same type")
+            return super()._setup_learn(*args, **kwargs)
 
     def _rows_per_update(self) -> int:
         return 0  # Its workers are processes only on the CPU.
 
-    def _locals_on_demand(self, seen: Locals) -> dict[str, Any]:
-        return super()._locals_on_demand(seen) | {"env_indices": lambda: np.arange(self.n_envs)}
+    def _overridden_method(self) -> str | None:
+        """A worker's process would pass over these."""
+        names = ("train", "update", "collect_rollouts")
+        return next((n for n in names if n in vars(self) or getattr(type(self), n) is not getattr(A3C, n)), None)
 
-    # While there is a team of processes, this process shows their steps to the callbacks and follows their weights.
+    # While the workers are processes, this one shows their steps to the callbacks and follows their weights.
 
     @contextmanager
     def _learning(self, callback: BaseCallback) -> Iterator[None]:
-        with super()._learning(callback), team_for(self, callback, self.work) as self._team:
+        with super()._learning(callback), worker_pool(self, callback) as self._pool:
             try:
                 yield
             finally:
-                self._team = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What the callbacks are shown is not where the envs are, so a copy must reset them."""
-        return super().__getstate__() | ({"_last_obs": None} if self._team else {})
+                self._pool = None
 
     def _has_budget(self) -> bool:
-        return bool(self._team and self._team.has_rollouts()) or super()._has_budget()
+        return bool(self._pool and self._pool.has_rollouts()) or super()._has_budget()
 
     def _collect_rollout(self, callback: BaseCallback) -> bool:
-        return self._team.show(callback) if self._team and self._team.is_working else super()._collect_rollout(callback)
+        return self._pool.show(callback) if self._pool and self._pool.is_working else super()._collect_rollout(callback)
 
     def _train_on_rollout(self) -> None:
-        if not (self._team and self._team.follow()):
+        if not (self._pool and self._pool.follow()):
             self.train()
+
+    def _actor(self) -> ActFunction:
+        return self.collector.act if isinstance(self.collector, Playback) else super()._actor()
+
+    def _lazy_locals(self) -> Lazy:
+        indices = self.collector.env_indices if isinstance(self.collector, Playback) else np.arange(self.n_envs)
+        return super()._lazy_locals() | {"env_indices": indices.copy}
+
+    def get_env(self) -> VecEnv | None:
+        """As SB3's. A callback that reaches into the envs while the workers step them makes the workers take turns."""
+        return self._pool.env_for_callbacks() if self._pool and self._pool.is_working else self.env

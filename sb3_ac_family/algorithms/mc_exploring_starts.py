@@ -50,8 +50,8 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
 
     def _begin_episodes(self, envs: np.ndarray, obs: Any, states: np.ndarray, was_reset: np.ndarray) -> Any:
         states[envs], infos = self._starts.restart(envs, was_reset, self.rng)
-        if reader := self._reader(self.env):
-            self._masks = reader.replaced(self._masks, envs, infos)
+        if self.use_action_mask:
+            self.collector.replace_masks(envs, infos)
         return self.index.batch(states)
 
     def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
@@ -65,6 +65,6 @@ class MCExploringStarts(TabularControl, OnPolicy):  # type: ignore[misc]
             self._starts = RandomStarts(self.env)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        starts = RandomStarts(self._wrap_env(env, self.verbose))
+        starts = RandomStarts(self._wrap_env(self._make_env(env, vars(self)), self.verbose))
         super().set_env(starts.venv, force_reset)
         self._starts = starts

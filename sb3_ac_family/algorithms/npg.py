@@ -1,7 +1,13 @@
-"""Natural policy gradient (Kakade, 2001)."""
+"""Natural policy gradient (Kakade, 2001).
+
+g = E[Ψ ∇log π]          the policy gradient, with the advantage Ψ
+F = E[∇log π ∇log πᵀ]    the Fisher matrix
+x = F⁻¹g                 the natural gradient
+α = √(2δ / xᵀFx)         so that θ ← θ + αx changes the policy by a KL divergence of about δ
+"""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -11,46 +17,59 @@ from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
-from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
+from sb3_ac_family.maths.arrays import Array
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
-from sb3_ac_family.maths.sequences import Sequences
-from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
+from sb3_ac_family.nets.fisher import SampledFisher, kronecker_preconditioner
 from sb3_ac_family.nets.network import Linearization, Network
-from sb3_ac_family.spaces.observations import Observations
-
-KL_LIMIT = 3.0
-"""No step is kept whose measured KL divergence is more than this many times `target_kl`."""
-FALLING_KL = DefaultSchedule(0.03, 0.002, 1.0)
-JUDGED_ROWS = 4096
-"""In a rollout of twice as many states or more, about so many measure a step's KL divergence."""
-BRAKED_STD = 0.4
-"""Below this σ, `std_damping` slows its fall."""
-FEW_ACTIONS = 3
-"""With more Box actions, the first σ and `BRAKED_STD` shrink, so that the noise is as long as that of so many."""
-
-
-def _n_real_actions(model: "NPG") -> int:
-    space = getattr(model, "action_space", None)
-    return spaces.flatdim(space) if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) else 0
-
-
-def _default_lambda(model: "NPG") -> float:
-    """Each further action adds its noise to the later rewards, so the critic takes their place sooner."""
-    return min(max(1 - 0.05 * _n_real_actions(model) / FEW_ACTIONS, 0.85), 0.95)
 
 
 class NPG(PolicyGradientAlgorithm):
     """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
 
+    def update(self, batch: Batch) -> Stats:
+        networks, distribution = self.policy.networks(), self.policy.distribution
+        actor, S, A = networks.actor, batch.observations, batch.actions
+        Ψ = standardize(batch.advantages) if self.normalize_advantage else batch.advantages
+        π = actor.linearize(S)
+
+        g = self.policy_gradient(π, A, Ψ)
+        F = SampledFisher(actor, S, π, distribution, self._damping(actor, g), self.sub_sampling_factor, self.rng)
+        x = self.solve(F.damped_product, g, self._preconditioner(actor, π, A, F.damping))
+        xFx, residual = F.assess(x, g)
+        α, kl = self._step(actor, F, self._step_size(xFx), x)
+
+        critic = networks.apart(networks.critic, actor)  # Its steps must not move the policy.
+        self.fit_values(S, batch.returns, self.n_critic_updates, self.batch_size, critic)
+        return {
+            "step_size": α,
+            "step_skipped": int(α == 0),
+            "predicted_kl": α**2 * xFx / 2,
+            "measured_kl": kl,
+            "cg_residual": residual,
+        }
+
+    def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
+        """x with (F + damping) x = g, from that matrix's `product` with a vector. A subclass may differ."""
+        return conjugate_gradient(product, g, self.cg_max_steps, precondition)
+
+    def _step_size(self, xFx: float) -> float:
+        if self.step_size is not None:
+            return self.value_of(self.step_size)
+        return math.sqrt(2 * self.value_of(self.target_kl) / xFx) if xFx > 0 else 0.0
+
+    # Settings
+
     default_steps_per_env = 1536
     normalized_actors = ()
     earlier_defaults: ClassVar = {"std_damping": 0.0}
 
-    target_kl: PositiveRate | None = setting(default=FALLING_KL, doc="α is set so that a step's predicted KL is this.")
+    target_kl: PositiveRate | None = setting(
+        default=DefaultSchedule(0.03, 0.002, 1.0), doc="α is set so that a step's predicted KL is this."
+    )
     step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
     cg_damping: NonNegative = setting(default=0.1, doc="Added to the diagonal of F.")
-    std_damping: NonNegative = setting(default=100.0, doc="Brakes the fall of a Gaussian's σ once it is small.")
+    std_damping: NonNegative = setting(default=100.0, doc="Slows the fall of a Gaussian's σ once it is small.")
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
     kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
     sub_sampling_factor: Count = setting(
@@ -58,8 +77,8 @@ class NPG(PolicyGradientAlgorithm):
         doc="Solve with the F of one state in so many.",
     )
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
-    gamma: Fraction = auto("0.99, or 0.995 with real actions", lambda model: 0.995 if _n_real_actions(model) else 0.99)
-    gae_lambda: Fraction = auto("1 − real actions / 60, from 0.85 to 0.95", _default_lambda)
+    gamma: Fraction = auto("0.99, or 0.995 with real actions", lambda model: 0.995 if model._n_real_actions else 0.99)
+    gae_lambda: Fraction = auto("1 − real actions / 60, from 0.85 to 0.95", lambda model: model._default_lambda())
     n_steps: Count = shared_among_envs(2048, least=32)
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(
@@ -75,73 +94,61 @@ class NPG(PolicyGradientAlgorithm):
     max_grad_norm: Limit | None = unused(None)
     actor_rate_factor: NonNegative = unused(1.0)
 
-    def update(self, batch: Batch) -> Stats:
-        networks = self.policy.networks()
-        stats = self._improve_actor(networks.actor, batch)
-        critic = networks.apart(networks.critic, networks.actor)  # Its steps must not move the policy.
-        self.fit_values(batch.observations, batch.returns, self.n_critic_updates, self.batch_size, critic)
-        return stats
+    # Safeguards
 
-    def _improve_actor(self, actor: Network, batch: Batch) -> Stats:
-        S, A, distribution = batch.observations, batch.actions, self.policy.distribution
-        Ψ = standardize(batch.advantages) if self.normalize_advantage else batch.advantages
-        π = actor.linearize(S)
-        g = self.policy_gradient(π, A, Ψ)
-
-        # A step is measured on other states than those it was solved for, which would flatter it.
-        judged, π_judged = self._sample(actor, S, π, len(A) // JUDGED_ROWS)
-        π_sampled = self._sample(actor, S, π, self.sub_sampling_factor)[1]
-        sampled_F = Fisher(π_sampled, distribution)
-        F = sampled_F if π_judged is π_sampled else Fisher(π_judged, distribution)
-        damping, precondition = self._damping(actor, g), None
-        if self.kfac:
-            precondition = kronecker_preconditioner(actor, π, distribution.score(π.outputs, A), damping)
-
-        def damped_F(v: Array) -> Array:
-            return sampled_F.product(v) + damping * v
-
-        x = self.solve(damped_F, g, precondition)
-        Fx = sampled_F.product(x)
-        unit_kl = max(dot(precise(x), precise(Fx)) / 2, 0.0) if F is sampled_F else F.predicted_kl(x)  # ½ xᵀFx
-        if self.step_size is not None:
-            α = self.value_of(self.step_size)
-        else:
-            α = math.sqrt(self.value_of(self.target_kl) / unit_kl) if unit_kl > 0 else 0.0
-        residual = norm(g - Fx - damping * x) / norm(precise(g)) if unit_kl > 0 else 0.0
-        α, kl = self._step(actor, judged, π_judged.outputs, α, x)
-        return {
-            "step_size": α, "step_skipped": int(α == 0), "predicted_kl": α**2 * unit_kl, "measured_kl": kl,
-            "cg_residual": residual,
-        }  # fmt: skip
-
-    def _sample(self, actor: Network, S: Observations, π: Linearization, factor: int) -> tuple[Any, Linearization]:
-        """One state in `factor`, or one sequence, and the actor on them."""
-        if factor <= 1:
-            return S, π
-        sequences = Sequences(S)
-        S = take(S, sequences.rows(self.rng.permutation(sequences.count)[::factor]))
-        return S, actor.linearize(S)
-
-    def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
-        """x with (F + damping) x = g, from that matrix's `product` with a vector. A subclass may differ."""
-        return conjugate_gradient(product, g, self.cg_max_steps, precondition)
+    def _step(self, actor: Network, F: SampledFisher, α: float, x: Array) -> tuple[float, float]:
+        """θ ← θ + αx, unless the measured KL shows that its prediction failed. Returns the α taken, and that KL."""
+        θ = actor.get_vector()
+        limit = math.inf if self.step_size is not None else KL_LIMIT * self.value_of(self.target_kl)
+        kl = math.nan
+        try:
+            if 0 < α * float(abs(x).max()) < 1e6:
+                actor.set_vector(θ + α * x)
+                kl = F.measured_kl()
+            if limit < kl < math.inf:
+                α *= math.sqrt(limit / KL_LIMIT / kl)
+                actor.set_vector(θ + α * x)
+                kl = F.measured_kl()
+        finally:
+            if not (α > 0 and kl <= limit and math.isfinite(kl)):
+                actor.set_vector(θ)
+                α = kl = 0.0
+        return α, kl
 
     def _damping(self, actor: Network, g: Array) -> Array:
-        """The diagonal that is added to F. A step of fixed KL moves the mean in proportion to σ, so σ must last."""
+        """The diagonal that is added to F. A step of fixed KL moves the mean by about σ, so σ must not fall early."""
         damping, log_std = 0 * g + self.cg_damping, None if self.use_sde else getattr(self.policy, "log_std", None)
         for parameter, own, slope in zip(actor.parameters, actor.split(damping), actor.split(g), strict=True):
             if parameter is log_std:
-                shortfall = (BRAKED_STD * self._noise_scale() / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
+                shortfall = (SMALL_STD * self._noise_scale() / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
                 own += self.std_damping * shortfall**2 * (slope < 0)
         return damping
 
+    def _preconditioner(self, actor: Network, π: Linearization, A: Array, damping: Array) -> LinearMap | None:
+        if not self.kfac:
+            return None
+        return kronecker_preconditioner(actor, π, self.policy.distribution.score(π.outputs, A), damping)
+
+    # Defaults that follow the number of actions
+
+    @property
+    def _n_real_actions(self) -> int:
+        space = getattr(self, "action_space", None)
+        return spaces.flatdim(space) if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) else 0
+
+    def _default_lambda(self) -> float:
+        """Each further action adds noise to the later rewards, so λ falls and the critic replaces more of them."""
+        return min(max(1 - 0.05 * self._n_real_actions / FEW_ACTIONS, 0.85), 0.95)
+
     def _noise_scale(self) -> float:
-        """Noise in many actions adds up, and a body that shakes learns a gait that suits the shaking."""
-        return 1.0 if self.use_sde else math.sqrt(FEW_ACTIONS / max(_n_real_actions(self), FEW_ACTIONS))
+        """Noise in many actions adds up, so σ starts smaller."""
+        return 1.0 if self.use_sde else math.sqrt(FEW_ACTIONS / max(self._n_real_actions, FEW_ACTIONS))
 
     def _choose_defaults(self) -> None:
         super()._choose_defaults()
         self.policy_defaults["log_std_init"] += math.log(self._noise_scale())
+
+    # What the base asks
 
     def _can_keep_tensors(self) -> bool:
         return super()._can_keep_tensors() and not self.kfac
@@ -157,29 +164,6 @@ class NPG(PolicyGradientAlgorithm):
             return super()._units_kl()
         return self.value_of(self.target_kl) / 10, self.value_of(self.target_kl) / 2
 
-    def _step(self, actor: Network, S: Observations, outputs: Array, α: float, x: Array) -> tuple[float, float]:
-        """θ ← θ + αx, unless the measured KL shows that its prediction failed. Returns the α taken, and that KL."""
-        θ = actor.get_vector()
-
-        def move(length: float) -> float:
-            actor.set_vector(θ + length * x)
-            with np.errstate(all="ignore"):
-                return float(self.policy.distribution.kl(precise(outputs), precise(actor(S))).mean())
-
-        limit = math.inf if self.step_size is not None else KL_LIMIT * self.value_of(self.target_kl)
-        kl = math.nan
-        try:
-            if 0 < α * float(abs(x).max()) < 1e6:
-                kl = move(α)
-            if limit < kl < math.inf:
-                α *= math.sqrt(limit / KL_LIMIT / kl)
-                kl = move(α)
-        finally:
-            if not (α > 0 and kl <= limit and math.isfinite(kl)):
-                actor.set_vector(θ)
-                α = kl = 0.0
-        return α, kl
-
     def _check_combination(self) -> None:
         if self.target_kl is None and self.step_size is None:
             raise ValueError("target_kl and step_size are both None: give one of them a number above 0")
@@ -188,3 +172,11 @@ class NPG(PolicyGradientAlgorithm):
                 "kfac=True needs cg_damping above 0, and networks of Linear layers and common activations on the CPU, "
                 "with no gSDE, no memory and no learned feature extractor"
             )
+
+
+KL_LIMIT = 3.0
+"""No step is kept whose measured KL divergence is more than this many times `target_kl`."""
+SMALL_STD = 0.4
+"""Below this σ, `std_damping` slows its fall."""
+FEW_ACTIONS = 3
+"""With more Box actions, the first σ and `SMALL_STD` shrink, so that the noise vector keeps its length."""

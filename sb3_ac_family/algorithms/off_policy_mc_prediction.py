@@ -28,8 +28,8 @@ from sb3_ac_family.tables.averages import Averages
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES
 
 UNLUCKY_STEPS, FEWEST_IF_UNLUCKY = 6, 10
-"""Episodes that were short by luck make the weights look mild just when the value is furthest off. So a finite error
-must still be worth this many plain episodes if each pair had led on so many more times."""
+"""If the episodes were unusually short, the weights' variance is underestimated. So it is computed again with so many
+more steps from each pair, and a finite error needs this effective sample size even then."""
 MILD_TAIL, WIDENING = 2, 40
 """Where the plain episodes are fewer than the effective ones by more than this factor, the spread that has come is
 too small, and the error is widened."""
@@ -95,14 +95,14 @@ class OffPolicyMCPrediction(TabularPrediction, OffPolicy):
         self.V.move_toward(self.state_visits(episodes), for_v(R), α, tail=self.tail(episodes, for_v))
         self.Q.move_toward(self.pair_visits(episodes), for_q(R), α, tail=self.tail(episodes, for_q))
 
-    def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
+    def _update_diagnostics(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
         self.Q.transitions.add(self.pairs(episodes), episodes)
         log_W, q_log_W, returns_of = self._weighting(episodes)
         if not self.weighted:
             G = returns_of(episodes.rewards)
             self._weights("v").move_toward(self.state_visits(episodes), G, self.step_size, log_W)
             self._weights("q").move_toward(self.pair_visits(episodes), G, self.step_size, q_log_W)
-        return super()._keep_books(episodes, log_W) | {"usable_fraction": float(np.mean(q_log_W > -np.inf))}
+        return super()._update_diagnostics(episodes, log_W) | {"usable_fraction": float(np.mean(q_log_W > -np.inf))}
 
     def _note_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
         """An action whose weights are wrong counts as one that the behaviour never takes."""

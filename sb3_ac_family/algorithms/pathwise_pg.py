@@ -12,7 +12,7 @@ from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience import replay
-from sb3_ac_family.experience.replay import Batch
+from sb3_ac_family.experience.replay import Transitions
 from sb3_ac_family.maths.arrays import Array, like, namespace, precise, root_mean_square, to_numpy
 from sb3_ac_family.maths.pathwise import Actions
 from sb3_ac_family.maths.robust import (
@@ -79,7 +79,7 @@ class PathwisePG(ReplayAlgorithm):
             return actions
         return actions + self.rng.normal(0, self.value_of(self.noise_std), actions.shape)
 
-    def update(self, networks: Networks, batch: Batch) -> Stats:
+    def update(self, networks: Networks, batch: Transitions) -> Stats:
         """One step of the critics, and one of the actor. Both losses are in the critic's unit."""
         S, n, unit = batch.observations, len(batch.actions), float(self.critic.unit)
 
@@ -104,7 +104,7 @@ class PathwisePG(ReplayAlgorithm):
             "saturated_share": a.saturated_share(),
         }  # fmt: skip
 
-    def _targets(self, networks: Networks, batch: Batch) -> Array:
+    def _targets(self, networks: Networks, batch: Transitions) -> Array:
         """y = r + γ·min Q̂(s′, π̂(s′))."""
         next_actions = self._actions(networks.actor_target(batch.next_observations))
         next_Q = networks.critic_target((batch.next_observations, next_actions.values))
@@ -132,7 +132,7 @@ class PathwisePG(ReplayAlgorithm):
                     self._adapt_units(networks)
         if self.stochastic_actor:
             stats["std"] = float(self.actor.log_std.detach().exp().mean())
-        self._record(stats)
+        self._log_stats(stats)
 
     def _target_interval(self) -> int:
         return self.target_update_interval or (100 if self.tau == 1 else 1)
@@ -144,7 +144,11 @@ class PathwisePG(ReplayAlgorithm):
 
     def _follow_observations(self, networks: Networks) -> None:
         """From the newest transitions, since a sample of the buffer would hide that the task has changed."""
-        buffer, normalizer, steps = self.replay_buffer, self._normalizer(), self._run.earlier_steps + self.num_timesteps
+        buffer, normalizer, steps = (
+            self.replay_buffer,
+            self._normalizer(),
+            self._horizon.earlier_steps + self.num_timesteps,
+        )
         count = MOST_ROWS if self._n_updates == 0 else min(steps - self._observed_steps, MOST_ROWS)
         if count >= min(max(self._observed_steps, 1), UNITS_ROWS):
             self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, count)
@@ -165,7 +169,7 @@ class PathwisePG(ReplayAlgorithm):
         for critic in (self.critic, self.critic_target):
             critic.follow_size(size, shift)
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int) -> Transitions:
         """A lone huge reward is clipped, since it would swamp the critic each time that it is drawn."""
         batch, (low, high) = super().sample(batch_size), reward_bounds(self._extreme_rewards)
         if getattr(self._vec_normalize_env, "norm_reward", False):  # That clips them itself.

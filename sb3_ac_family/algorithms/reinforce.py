@@ -10,7 +10,7 @@ from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
-from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes
+from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes, expecting_episodes
 from sb3_ac_family.maths.arrays import Array, like
 from sb3_ac_family.maths.returns import standardize
 
@@ -83,7 +83,7 @@ class REINFORCE(PolicyGradientAlgorithm):
             episodes = self._assembler.add(self.trajectory, longest=longest)
         if episodes:
             with self._updating(episodes.inputs(self.max_sequence_length), self._returns(episodes)):
-                self._record(self._describe_policy() | self.update(episodes))
+                self._log_stats(self._describe_policy() | self.update(episodes))
 
     def _returns(self, episodes: Episodes) -> Array:
         bootstraps = self._bootstraps and episodes.cut.any()
@@ -108,5 +108,5 @@ class REINFORCE(PolicyGradientAlgorithm):
 
     @contextmanager
     def _learning(self, callback: BaseCallback) -> Iterator[None]:
-        with super()._learning(callback), self._expecting_episodes():
+        with super()._learning(callback), expecting_episodes(self):
             yield

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
 from sb3_ac_family.declarations import PlainData, setting, state, unused
-from sb3_ac_family.maths.arrays import Array, Situations, like, n_rows, namespace, take, to_numpy, weighted_sum
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, n_rows, namespace, take, to_numpy, weighted_sum
 from sb3_ac_family.maths.robust import reward_bounds, reward_range, with_extremes
 from sb3_ac_family.nets.backend import Networks
 from sb3_ac_family.nets.network import Network
@@ -19,7 +19,7 @@ from sb3_ac_family.policies.units import follow_returns
 from sb3_ac_family.spaces.observations import Observations
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     """One step of every env."""
 
     observations: Observations
@@ -69,7 +69,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     _traces: Traces | None = state(None, resumed=True)
     _is_first_rollout: bool = state(False, resumed=True)
 
-    def update(self, step: Step, moves_actor: bool = True) -> tuple[Array, Array]:  # type: ignore[override]
+    def update(self, step: Transition, moves_actor: bool = True) -> tuple[Array, Array]:  # type: ignore[override]
         """Returns V(s) and δ."""
         networks, distribution = self.policy.networks(), self.policy.distribution
         π, V = networks.actor.linearize(step.observations), networks.critic.linearize(step.observations)
@@ -113,14 +113,14 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         if row == 0:
             self._is_first_rollout = self.policy.needs_first_units
         if not self._is_first_rollout:
-            self._learn_from(row)
+            self._update_at(row)
 
     def _collect_rollout(self, callback: BaseCallback) -> bool:
         assert self.env is not None
         n_steps = math.ceil(self.n_steps / self.n_envs) if self.policy.needs_first_units else self.n_steps
         return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=n_steps)
 
-    def _learn_from(self, row: int, moves_actor: bool = True) -> None:
+    def _update_at(self, row: int, moves_actor: bool = True) -> None:
         rollout = self.trajectory
         real = ~rollout.notes["idle"][row] if "idle" in rollout.notes else None
         if real is not None and not real.any():
@@ -132,14 +132,14 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         if ended:
             discounts[ended] *= rollout.cut_off[row][0][ended] if row in rollout.cut_off else 0
         if "forbidden" in rollout.notes:
-            observations = Situations(observations=observations, forbidden=rollout.notes["forbidden"][row])
+            observations = PolicyInputs(observations=observations, forbidden=rollout.notes["forbidden"][row])
         rewards, successors = self._limited(rollout.rewards[row]).astype(np.float32), rollout.successors(row)
         step: tuple = (observations, rollout.choices[row], rewards, successors, discounts)
         step += () if real is None else (np.float32(real / real.sum()),)
         networks = self.policy.networks(checked=False)
 
         self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
-        values, δ = self.update(Step(*(step if networks.in_numpy else networks.actor.own(step))), moves_actor)
+        values, δ = self.update(Transition(*(step if networks.in_numpy else networks.actor.own(step))), moves_actor)
         self._n_updates += 1
         rollout.note("V", to_numpy(values), row)
         rollout.note("δ", to_numpy(δ), row)
@@ -169,7 +169,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         if is_new:
             self._is_first_rollout = False
             for row in range(rollout.pos):  # An actor that moved would no longer be the one that took these steps.
-                self._learn_from(row, moves_actor=False)
+                self._update_at(row, moves_actor=False)
         if not np.array_equal(notes["R"], rollout.rewards):
             raise ValueError(
                 "TDLambdaActorCritic learns from each step as it comes, so a later change to rollout_buffer.rewards "
@@ -178,7 +178,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
         self._start_update(observations, count=0)
         V, δ = rollout.rows((notes["V"], notes["δ"]))
-        self._record(self._describe_policy() | describe_critic(V, V + δ))
+        self._log_stats(self._describe_policy() | describe_critic(V, V + δ))
         if not is_new and self._units_are_due(rollout.rewards.size):
             self._adapt_units(observations, V + δ)
 
@@ -201,6 +201,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
 
     def _on_stop(self) -> None:
         if self._is_first_rollout:
+            self.trajectory.trim()
             self.trajectory.close()
             self.train()
 

@@ -32,8 +32,8 @@ class TabularControl(TabularAlgorithm):
         chances = self.policy.probabilities(states, self.policy.last_masks.numpy()[states])
         return episodes.returns(self.gamma, (chances * self.Q["value"].reshape(-1, self.n_actions)[states]).sum(axis=1))
 
-    def _follow_progress(self) -> None:
-        super()._follow_progress()
+    def _update_progress(self) -> None:
+        super()._update_progress()
         if getattr(self, "behavior_policy", None) is None:
             self.exploration_rate = self._scheduled_epsilon()
             self.logger.record("rollout/exploration_rate", self.exploration_rate)

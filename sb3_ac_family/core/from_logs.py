@@ -97,7 +97,7 @@ class LearnsFromLogs(TabularAlgorithm):
         """Keep what the standard errors need to know of a log as a whole."""
 
     def _learn_logged(self, episodes: Episodes) -> None:
-        self._learn_from(episodes)
+        self._update_tables(episodes)
 
     def _updates_commute(self) -> bool:
         """Whether one update on many episodes gives the same tables as several updates in turn."""

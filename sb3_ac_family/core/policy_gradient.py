@@ -6,13 +6,22 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Limit, NonNegative, Rate
-from sb3_ac_family.core.actor_critic import ActorCriticAlgorithm
+from sb3_ac_family.checks import Count, Flag, Fraction, Integer, Limit, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.construction import copy_dicts
+from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.declarations import setting, state, unused
-from sb3_ac_family.experience.rollout import ESTIMATES, Rollout
-from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, precise, root_mean_square, take
+from sb3_ac_family.experience.acting import sampling_actor, sde_actor
+from sb3_ac_family.experience.collector import ActFunction
+from sb3_ac_family.experience.locals import Lazy
+from sb3_ac_family.experience.rollout import Rollout
+from sb3_ac_family.experience.sb3_rollout import SB3Rollout
+from sb3_ac_family.files.archive import Reader
+from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, on_host, precise, root_mean_square, take
 from sb3_ac_family.maths.distributions import Gaussian
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (
@@ -27,7 +36,10 @@ from sb3_ac_family.maths.robust import (
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.nets.value_units import ValueUnit
+from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.policies.agreement import require_one_function
+from sb3_ac_family.policies.defaults import build_policy, default_arguments
+from sb3_ac_family.policies.recurrent import WITH_MEMORY
 from sb3_ac_family.policies.units import follow_observations, follow_returns
 from sb3_ac_family.spaces.observations import Observations
 
@@ -41,24 +53,42 @@ class Batch(NamedTuple):
     """A rollout with a row for each transition, in the networks' kind of array."""
 
     observations: Observations
-    """With masks or memory these are `Situations`, which the networks take as they take observations."""
+    """With masks or memory these are `PolicyInputs`, which the networks take as they take observations."""
     actions: Array
     advantages: Array
     returns: Array
     """The λ-returns: the advantages plus V."""
 
 
-class PolicyGradientAlgorithm(ActorCriticAlgorithm):
+class PolicyGradientAlgorithm(OnPolicy):
     """Collects a rollout, and hands it to `update`, which a subclass writes."""
 
+    policy_aliases: ClassVar = {kind.__name__: kind for kind in (MlpPolicy, CnnPolicy, MultiInputPolicy)} | WITH_MEMORY
+    policy_extension: ClassVar[type[MlpPolicy]] = MlpPolicy
+    normalized_actors: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
+    """The action spaces for which `layer_norm` covers the actor too. With discrete actions it can settle too early."""
     earlier_defaults: ClassVar[dict[str, Any]] = {"actor_rate_factor": 1.0}
 
     learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critic.")  # type: ignore[assignment]
     actor_rate_factor: NonNegative = setting(default=1.0, doc="The actor's rate, as a multiple of `learning_rate`.")
     ent_coef: Rate = setting(default=0.0, doc="Weight of the entropy bonus.")  # type: ignore[assignment]
     max_grad_norm: Limit | None = setting(default=None, doc="Clip the actor's gradient to this length.")  # type: ignore[assignment]
+    gae_lambda: Fraction = setting(default=0.95, doc="λ of the advantage estimate.")
+    rollout_buffer_class: type[RolloutBuffer] | None = setting(
+        default=None, doc="A subclass of SB3's `RolloutBuffer`, to store the steps and estimate the advantages."
+    )
+    rollout_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
+    max_sequence_length: Count | None = setting(
+        default=32, doc="With memory, the most steps that a gradient goes back through. None sets no limit."
+    )
     vf_coef: NonNegative = unused(1.0)
+    use_sde: Flag = unused(False)
+    sde_sample_freq: Integer = unused(-1)
 
+    policy: MlpPolicy = state()
+    trajectory: SB3Rollout = state()
+    policy_defaults: dict[str, Any] = state(saved=True)
+    """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
     _rows_since_units: int = state(0, saved=True)
     _extreme_rewards: Extremes = state((), saved=True)
 
@@ -145,14 +175,14 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
 
     def train(self) -> None:
         """Make one update from `rollout_buffer`, and log it."""
-        if self._users_buffer is None and self._needs_centring():
+        if self.trajectory.users_buffer is None and self._needs_centring():
             self._centre_values()
         batch = self._batch()
         if not len(batch.actions):  # The simulator has done nothing but reset.
             return
         stats = self._describe_rollout()
         with self._updating(batch.observations, batch.returns):
-            self._record(stats | (self.update(batch) or {}))
+            self._log_stats(stats | (self.update(batch) or {}))
 
     @contextmanager
     def _updating(self, observations: Observations, returns: Array) -> Iterator[None]:
@@ -206,15 +236,6 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         δ = mean + float((γ * next_values - values).mean())
         return ValueUnit([self.policy.value_net]).shift((δ + spread) / (1 - γ))
 
-    def _after_rollout(self) -> None:
-        """A user's buffer is about to estimate the advantages, from the values that it was given at each step."""
-        if (buffer := self._users_buffer) is not None and self._needs_centring():
-            self.trajectory.hand_steps_to(buffer)
-            shift = self._centre_values()
-            buffer.values += shift
-            buffer.rewards += self.gamma * shift * self.trajectory.truncated
-        super()._after_rollout()
-
     @contextmanager
     def _rewards_limited(self) -> Iterator[None]:
         """For the block, a lone huge reward of the rollout is clipped. It would swamp the critic and the optimiser."""
@@ -229,10 +250,7 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
 
     def _batch(self) -> Batch:
         rollout = self.trajectory
-        if (buffer := self._users_buffer) is not None:
-            for name in ESTIMATES:  # SB3's `get` leaves them flat, env by env.
-                array = getattr(buffer, name)
-                setattr(rollout, name, array.reshape(rollout.n_envs, -1).T if buffer.generator_ready else array)
+        rollout.take_users_estimates()
         with self._rewards_limited():
             columns = rollout.rows((rollout.choices, rollout.advantages, rollout.returns))
         columns = (rollout.input_rows(self.max_sequence_length), *columns)
@@ -262,6 +280,92 @@ class PolicyGradientAlgorithm(ActorCriticAlgorithm):
         if isinstance(distribution, Gaussian):
             stats["std"] = float(namespace(outputs).exp(distribution.split(outputs)[1]).mean())
         return stats
+
+    # Building
+
+    def _choose_defaults(self) -> None:
+        normalizes_actor = isinstance(getattr(self, "action_space", None), self.normalized_actors)
+        self.policy_defaults = default_arguments(
+            self.policy_class, self.policy_kwargs or {}, self.use_sde, normalizes_actor
+        )
+
+    def _build(self) -> None:
+        arguments = copy_dicts(self.policy_defaults | (self.policy_kwargs or {})) | {"use_sde": self.use_sde}
+        given = (self.observation_space, self.action_space, self.lr_schedule)
+        self.policy = build_policy(self.policy_class, self.policy_extension, *given, arguments).to(self.device)
+        self._new_rollout()
+        self._forget_episodes()
+
+    def _require_same_networks(self, file: Reader) -> None:
+        if (self.policy.standardize or self.policy.layer_norm) and file.fields["format_version"] == 1:
+            raise ValueError(
+                f"{file.path} has format version 1, whose networks have no standard units and no LayerNorm. "
+                "Use load, or build this model with policy_kwargs={'standardize': False, 'layer_norm': False}."
+            )
+
+    # Collecting
+
+    @property
+    def rollout_buffer(self) -> Any:
+        return self.trajectory if self.trajectory.users_buffer is None else self.trajectory.users_buffer
+
+    @rollout_buffer.setter
+    def rollout_buffer(self, buffer: RolloutBuffer) -> None:
+        self.rollout_buffer_class, self.trajectory.users_buffer = type(buffer), buffer
+
+    def _on_setting_changed(self, name: str) -> None:
+        super()._on_setting_changed(name)
+        if name in ("gamma", "gae_lambda") and self.trajectory.users_buffer is not None:
+            setattr(self.trajectory.users_buffer, name, getattr(self, name))
+
+    @contextmanager
+    def _learning(self, callback: BaseCallback) -> Iterator[None]:
+        self.policy.forget_networks()
+        require_one_function(self.policy, self._last_obs)
+        yield
+
+    def _new_rollout(self) -> None:
+        self.trajectory = SB3Rollout(self)
+
+    def _open_rollout(self, n_steps: int) -> SB3Rollout:
+        self._match_env_device()
+        if self.trajectory.policy is not self.policy:
+            self._new_rollout()
+        rollout = super()._open_rollout(n_steps)
+        if rollout.pos == 0 or self.rollout_buffer.buffer_size != rollout.buffer_size:
+            rollout.renew_users_buffer()
+        return rollout
+
+    def _can_keep_tensors(self) -> bool:
+        return self.rollout_buffer_class is None
+
+    def _match_env_device(self) -> None:
+        device, policy = self.collector.adapter.tensor_device if self._can_keep_tensors() else None, self.policy
+        if device is not None and device != policy.device and self._device_is_auto:
+            vars(self)["device"] = device
+            policy.to(device).optimizer.load_state_dict(policy.optimizer.state_dict())
+        device = device if device == policy.device else None
+        if device != self.trajectory.tensor_device:
+            policy.keeps_tensors = device is not None
+            policy.forget_networks()
+            self._new_rollout()
+            self._forget_episodes()
+
+    def _on_env_reset(self) -> None:
+        super()._on_env_reset()
+        self._forget_episodes()
+
+    def _forget_episodes(self) -> None:
+        """Drop what is carried from one rollout to the next for the episodes under way."""
+
+    def _actor(self) -> ActFunction:
+        rollout = self.trajectory
+        if rollout.pos == 0:
+            rollout.first_starts = np.array(on_host(self.collector.starts))
+        return sde_actor(rollout, self.sde_sample_freq) if self.use_sde else sampling_actor(rollout, self.rng)
+
+    def _lazy_locals(self) -> Lazy:
+        return self.trajectory.lazy_locals()
 
 
 def describe_critic(values: Array, targets: Array) -> Stats:

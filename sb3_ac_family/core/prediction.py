@@ -54,12 +54,12 @@ class TabularPrediction(LearnsFromLogs):
         discounts = returns_of(weights) if returns_of else discounted_sum(weights, self.gamma * ~episodes.last)
         return Tail(discounts, states[episodes.ends][episodes.number])
 
-    def _keep_books(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
+    def _update_diagnostics(self, episodes: Episodes, log_weights: np.ndarray | None = None) -> Stats:
         """Average the weight of the tails into `bootstrapped_shares`, and count the episodes."""
         tail, shares = self.tail(episodes), self.policy.tables["bootstrapped"]
         discounts = np.zeros(len(episodes.cut)) if tail is None else tail.discounts
         shares.move_toward(self.state_visits(episodes), discounts, self.step_size, log_weights)
-        self.V.note(n_learned=self.V.ledger.n_learned + len(episodes.ends), n_late=self._n_under_way(), rate=0)
+        self.V.note(n_learned=self.V.censoring.n_learned + len(episodes.ends), n_late=self._n_under_way(), rate=0)
         return {}
 
     def _policy_arguments(self) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class TabularPrediction(LearnsFromLogs):
         log.refuse("observation", is_stuck[log.states], "for which target_policy has no allowed action")
 
     def _note_log(self, log: Log, entries: np.ndarray, choices: np.ndarray) -> None:
-        self.V.note(n_lost=self.V.ledger.n_lost + log.is_open.sum())
+        self.V.note(n_lost=self.V.censoring.n_lost + log.is_open.sum())
 
     def _updates_commute(self) -> bool:
         return not callable(self.learning_rate)
@@ -97,7 +97,7 @@ class TabularPrediction(LearnsFromLogs):
     # The episodes under way when `learn` ends are the longer ones, so leaving them out would bias every value.
 
     def _n_under_way(self) -> int:
-        """An env that never ends an episode has no longer and shorter ones, and is not waited for."""
+        """The envs in mid-episode. It is 0 if no episode has ever ended, since waiting might then never finish."""
         self._episodes_end |= self._episode_num > 0
         return int(np.count_nonzero(self._clock.ages())) * self._episodes_end
 
@@ -114,9 +114,9 @@ class TabularPrediction(LearnsFromLogs):
 
         if not n_late:
             return
-        if not self._collect(self.env, callback, all_have_ended):
+        if not self.collector.collect(self, self.env, callback, all_have_ended):
             self._cut_every_episode()
-        # Which episodes the other envs are now in depends on how long the last one took, so those are not wanted.
+        # Episodes that began during the wait are dropped. To keep them would bias the sample by episode length.
         self._clock.restart(np.flatnonzero(self._clock.ages() < self._clock.now - began))
         episodes = self._ended_episodes()
         self._learn_last(episodes and episodes.select(episodes.opens_env), n_late)
@@ -130,14 +130,14 @@ class TabularPrediction(LearnsFromLogs):
 
     def _learn_last(self, episodes: Episodes | None, n_late: int) -> None:
         """Make a call's last update, and note the step size that the episodes under way have got."""
-        self._learn_from(episodes)
+        self._update_tables(episodes)
         if not self._n_under_way():
             rate, exponent = (1, self.step_exponent) if self.lr_schedule is None else (self._fixed_step(), 0)
             self.V.note(n_late=n_late, rate=rate, exponent=exponent)
 
     def _on_env_reset(self) -> None:
         if n_lost := self._n_under_way():
-            self.V.note(n_lost=self.V.ledger.n_lost + n_lost)
+            self.V.note(n_lost=self.V.censoring.n_lost + n_lost)
         super()._on_env_reset()
 
     def _cut_every_episode(self) -> None:

@@ -3,27 +3,33 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
+from sb3_ac_family.adapters.step import Step, with_last
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag
-from sb3_ac_family.core.replay_buffer import KeepsReplay
+from sb3_ac_family.core import replay_files
+from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.declarations import auto, setting, state, unused
 from sb3_ac_family.experience import replay
-from sb3_ac_family.experience.backlog import Backlog
-from sb3_ac_family.experience.collector import Actor
+from sb3_ac_family.experience.collector import ActFunction
+from sb3_ac_family.experience.locals import Lazy
 from sb3_ac_family.experience.normalization import Normalization
-from sb3_ac_family.experience.steps import Infos, Step
 from sb3_ac_family.experience.trajectory import Trajectory
-from sb3_ac_family.maths.arrays import map_arrays, take
+from sb3_ac_family.experience.transition_queues import TransitionQueues
+from sb3_ac_family.files import archive
+from sb3_ac_family.files.atomic import File
+from sb3_ac_family.maths.arrays import map_arrays, select, take
 from sb3_ac_family.policies.pathwise import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations, zeros
 
@@ -39,11 +45,11 @@ def _gradient_steps(model: Any) -> int:
 
 
 def _learning_starts(model: Any) -> int:
-    """A critic that is fitted to too few steps leads the actor into a poor habit, whose data then fill the buffer."""
+    """With too few warm-up steps the actor exploits an inaccurate critic, and fills the buffer with poor data."""
     return WARM_UP_STEPS * min(spaces.flatdim(model.action_space), 10)
 
 
-class ReplayAlgorithm(KeepsReplay):
+class ReplayAlgorithm(OffPolicy):
     """The buffer holds raw observations and rewards, and actions in [−1, 1], as in SB3."""
 
     default_log_interval = 4
@@ -60,14 +66,21 @@ class ReplayAlgorithm(KeepsReplay):
     )
     gradient_steps: CountOrAll = setting(
         default=auto("-1, or 16 a step for more than 16 envs", _gradient_steps),
-        doc="In each round. -1 means one for each transition collected.",
+        doc="After each rollout. -1 means one for each transition collected.",
     )
+    n_steps: Count = setting(default=1, fixed=True, doc="Rewards summed before the target bootstraps.")
+    buffer_size: Count = setting(default=1_000_000, fixed=True, doc="Transitions kept.")
+    replay_buffer_class: type[ReplayBuffer] | None = setting(
+        default=None, fixed=True, doc="Such as SB3's `HerReplayBuffer`."
+    )
+    replay_buffer_kwargs: dict[str, Any] | None = setting(default=None, fixed=True, doc="Its arguments.")  # type: ignore[assignment]
+    optimize_memory_usage: Flag = setting(default=False, fixed=True, doc="SB3's option to store each observation once.")
     use_action_mask: Flag = unused(False)
     action_noise: ActionNoise | None = setting(default=None, doc="SB3 noise, on a scale of −1 to 1, to explore with.")
 
     policy: MlpPolicy = state()
     _normalization: Normalization | None = state(None, copied=False)
-    _backlog: Backlog | None = state(None, resumed=True)
+    _queues: TransitionQueues | None = state(None, resumed=True)
 
     @abstractmethod
     def explore(self, observations: Observations) -> np.ndarray:
@@ -112,15 +125,72 @@ class ReplayAlgorithm(KeepsReplay):
             self._check_combination()
             self.replay_buffer.size()
 
-    def sample(self, batch_size: int) -> replay.Batch:
+    # The buffer
+
+    @property
+    def replay_buffer(self) -> ReplayBuffer:
+        """Allocated at its first use, so a model that is loaded only to act has none."""
+        if vars(self).get("replay_buffer") is None:
+            self.replay_buffer = self._new_buffer()
+        return vars(self)["replay_buffer"]
+
+    @replay_buffer.setter
+    def replay_buffer(self, buffer: ReplayBuffer | None) -> None:
+        vars(self)["replay_buffer"] = buffer
+
+    def _new_buffer(self) -> ReplayBuffer:
+        space, options = self.policy.observation_space, dict(self.replay_buffer_kwargs or {})
+        kind = self.replay_buffer_class or (DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer)
+        if self.n_steps > 1:
+            kind, options = NStepReplayBuffer, options | {"n_steps": self.n_steps}
+        if issubclass(kind, NStepReplayBuffer):
+            options.setdefault("gamma", self.gamma)
+        if issubclass(kind, HerReplayBuffer):
+            options["env"] = self._env_for_goals()
+        return kind(
+            self.buffer_size, space, self.policy.action_codec.choice_space, device="cpu", n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage, **options,
+        )  # fmt: skip
+
+    def _env_for_goals(self) -> VecEnv:
+        if self.env is None:
+            raise ValueError("HerReplayBuffer needs an env to compute rewards: pass env= to load, or call set_env")
+        return self.env
+
+    def _on_setting_changed(self, name: str) -> None:
+        super()._on_setting_changed(name)
+        if name == "gamma" and isinstance(buffer := vars(self).get("replay_buffer"), NStepReplayBuffer):
+            buffer.gamma = self.gamma
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        super().__setstate__(kept)
+        if isinstance(buffer := kept.get("replay_buffer"), HerReplayBuffer):
+            buffer.env = self.env  # A copy of that buffer has none.
+
+    def save_replay_buffer(self, path: File) -> None:
+        """Save the buffer as JSON and arrays. An existing file is replaced only once the new one is whole."""
+        replay_files.save_buffer(self, path)
+
+    def load_replay_buffer(
+        self, path: File, truncate_last_traj: bool = True, *, custom_objects: Any = None, trusted: bool = False
+    ) -> None:
+        """Load a buffer as SB3 does, but run no code from the file unless it is `trusted`.
+
+        One of another kind or number of envs is copied into this model's kind. Its last episodes are marked as cut
+        short, unless this model goes on with those very episodes.
+        """
+        with archive.read(path, "pkl", trusted, custom_objects) as file:
+            replay_files.load_buffer(self, file, truncate_last_traj)
+
+    def sample(self, batch_size: int) -> replay.Transitions:
         """Transitions from the buffer, in the networks' kind of array."""
         if not replay.can_sample(self.replay_buffer):
             raise ValueError("The replay buffer has nothing to train on yet: call learn or load_replay_buffer first")
         batch = replay.sample(self.replay_buffer, batch_size, self.gamma, self._normalizer(), self.rng)
         networks = self.policy.networks(checked=False)
-        return batch if networks.in_numpy else replay.Batch(*networks.actor.own(tuple(batch)))
+        return batch if networks.in_numpy else replay.Transitions(*networks.actor.own(tuple(batch)))
 
-    def batches(self, count: int, batch_size: int) -> Iterator[replay.Batch]:
+    def batches(self, count: int, batch_size: int) -> Iterator[replay.Transitions]:
         """Several are drawn at once, since a draw from SB3's buffers costs much the same whatever its size."""
         for done in range(0, count, BATCHES_IN_A_DRAW):
             n_batches = min(count - done, BATCHES_IN_A_DRAW)
@@ -143,20 +213,18 @@ class ReplayAlgorithm(KeepsReplay):
         super()._on_env_reset()
         self._last_original_obs = None
         replay.end_episodes(self.replay_buffer)
-        if self._backlog:
-            self._backlog.end_episodes()
+        if self._queues:
+            self._queues.end_episodes()
 
     def _rows_per_update(self) -> int:
         return self.batch_size
 
-    def _finish_step(self) -> None:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         self._normalization = self._normalizer()
-        super()._finish_step()
+        return super()._setup_learn(*args, **kwargs)
 
-    def _infos_to_keep(self, step: Step) -> Infos:
-        whole = replay.reads_infos(self.replay_buffer)
-        wanted = ("terminal_observation", "TimeLimit.truncated")
-        return [{key: info[key] for key in info if whole or key in wanted} for info in step.transition_infos(whole)]
+    def _reads_infos(self) -> bool:
+        return replay.reads_infos(self.replay_buffer)
 
     def _warm_up(self) -> float:
         """`learning_starts`, but its default must not swallow a small budget."""
@@ -164,10 +232,10 @@ class ReplayAlgorithm(KeepsReplay):
         return min(self.learning_starts, max(self._total_timesteps / 10, WARM_UP_STEPS) if is_default else np.inf)
 
     def _is_warming_up(self, learning_starts: int) -> bool:
-        """A short call starts training early. If more calls follow, their actions make up the run's warm-up."""
-        if "learning_starts" in self._automatic and self._run.least_length:
-            warm_up = min(self.learning_starts, self._run.length(self._total_timesteps) / 10)
-            if self._run.earlier_steps + self.num_timesteps <= warm_up:
+        """A short `learn` shortens the default warm-up. Later calls act at random until the run has had its share."""
+        if "learning_starts" in self._automatic and self._horizon.least_length:
+            warm_up = min(self.learning_starts, self._horizon.length(self._total_timesteps) / 10)
+            if self._horizon.earlier_steps + self.num_timesteps <= warm_up:
                 return True
         return self._n_updates == 0 and self.num_timesteps <= learning_starts
 
@@ -175,18 +243,18 @@ class ReplayAlgorithm(KeepsReplay):
         buffer, warm_up = self.replay_buffer, self._warm_up()
         # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
         has_enough = buffer.size() * buffer.n_envs > warm_up or (
-            buffer.full and (self._n_updates > 0 or self._run.earlier_steps + self.num_timesteps > warm_up)
+            buffer.full and (self._n_updates > 0 or self._horizon.earlier_steps + self.num_timesteps > warm_up)
         )
         n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
         if n_updates and has_enough and replay.can_sample(buffer):
             self.train(gradient_steps=n_updates, batch_size=self.batch_size)
 
-    def _locals_on_demand(self, seen: Any) -> dict[str, Any]:
+    def _lazy_locals(self) -> Lazy:
         names = ("replay_buffer", "action_noise", "learning_starts", "train_freq")
-        return {name: lambda name=name: getattr(self, name) for name in names}
+        return {name: partial(getattr, self, name) for name in names}
 
-    def _actor(self) -> Actor:
-        # Training has just checked the networks, and does so again after a round of one step.
+    def _actor(self) -> ActFunction:
+        # Where `train` runs after every step, it checks the networks itself.
         self.policy.networks(checked=not (self._n_updates and self.gradient_steps and self.train_freq == EVERY_STEP))
         self._normalization, warm_up = self._normalizer(), int(self._warm_up())
 
@@ -213,11 +281,11 @@ class ReplayAlgorithm(KeepsReplay):
 
     def _after_step(self, step: Step) -> None:
         steps, row, buffer = self.trajectory, self.trajectory.pos - 1, self.replay_buffer
-        infos = step.transition_infos(whole=replay.reads_infos(buffer))
-        self._store_transition(buffer, steps.choices[row], step.new_obs, steps.rewards[row], steps.dones[row], infos)
+        infos, new_obs = replay.transition_infos(step, whole=replay.reads_infos(buffer)), step.observations
+        self._store_transition(buffer, steps.choices[row], new_obs, steps.rewards[row], steps.dones[row], infos)
         self._on_step()
         if steps.pos == LONGEST_TRAJECTORY:
-            steps.restart()
+            steps.drop_steps()
 
     def _store_transition(
         self,
@@ -238,16 +306,16 @@ class ReplayAlgorithm(KeepsReplay):
             self._last_original_obs = map_arrays(lambda on, new: np.where(dones, new.T, on.T).T, end, latest)
         else:
             self._last_original_obs = None
-
-        def raw(last: Observations, env: int) -> Observations:
-            return scaling.following(take(start, [env]), scaling.raw(last)) if scaling else last
-
         if np.count_nonzero(dones):
-            end = self._with_last(end, dones, infos, raw if scaling and scaling.scales_observations else None)
+            last = self.policy.encode(with_last(new_obs, dones.nonzero()[0].tolist(), infos))
+            checks.require_finite("observation", last)
+            if scaling and scaling.scales_observations:
+                last = scaling.following(start, scaling.raw(last))
+            end = select(dones, last, end)
         transitions: Any = (start, end, buffer_action, reward, dones, infos)
         if "idle" in self.trajectory.notes:
-            self._backlog = self._backlog or Backlog(self.n_envs)
-            transitions = self._backlog.exchange(transitions, ~self.trajectory.notes["idle"][row])
+            self._queues = self._queues or TransitionQueues(self.n_envs)
+            transitions = self._queues.exchange(transitions, ~self.trajectory.notes["idle"][row])
         if transitions:
             replay.make_room(replay_buffer, transitions[0])
             replay_buffer.add(*transitions)

@@ -37,8 +37,8 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
         if self.stops_at_budget and self._total_timesteps < math.inf:
             steps_left = math.ceil((self._total_timesteps - self.num_timesteps) / env.num_envs)
             n_rollout_steps = min(n_rollout_steps, trajectory.pos + steps_left)
-        callback.update_locals({"rollout_buffer": self.rollout_buffer, "n_rollout_steps": n_rollout_steps})
-        return self._collect(env, callback, lambda _: trajectory.pos >= n_rollout_steps)
+        self.collector.locals.update(rollout_buffer=self.rollout_buffer, n_rollout_steps=n_rollout_steps)
+        return self.collector.collect(self, env, callback, lambda _: trajectory.pos >= n_rollout_steps)
 
     def _open_rollout(self, n_steps: int) -> Any:
         if self.trajectory.closed:
@@ -49,9 +49,6 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
     def _collect_rollout(self, callback: BaseCallback) -> bool:
         assert self.env is not None
         return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps)
-
-    def _train_on_rollout(self) -> None:
-        self.train()
 
     def _rows_per_update(self) -> int:
         return self.n_steps * self.n_envs
@@ -75,7 +72,7 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
     train_freq: Frequency = setting(default=1, doc='Steps from each env between updates, or `(n, "episode")`.')  # type: ignore[assignment]
 
     _first_end: int = state(0, resumed=True)
-    """`_n_ends` when the present round began."""
+    """`_n_ends` when the present rollout began."""
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, train_freq: TrainFreq, *sb3_arguments: Any, **sb3_keywords: Any
@@ -85,7 +82,7 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
         in_steps = train_freq.unit is TrainFrequencyUnit.STEP
 
         def is_over(_: int) -> bool:
-            taken = self.trajectory.n_steps  # A round that a callback stopped is finished first.
+            taken = self.trajectory.n_steps  # A rollout that a callback stopped is finished first.
             done = taken if in_steps else self._n_ends - self._first_end
             return done >= train_freq.frequency or (taken > 0 and 0 < self._total_timesteps <= self.num_timesteps)
 
@@ -93,7 +90,7 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
             self.trajectory.reset()
         if not self.trajectory.n_steps:
             self._first_end = self._n_ends
-        go_on = self._collect(env, callback, is_over)
+        go_on = self.collector.collect(self, env, callback, is_over)
         return RolloutReturn(self.num_timesteps - first_step, self._n_ends - first_end, go_on)
 
     def _collect_rollout(self, callback: BaseCallback) -> bool:

@@ -24,21 +24,21 @@ def is_default(schedule: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Run(PlainData):
+class Horizon(PlainData):
     """The calls of `learn` that share the default schedules. The first is taken for the only one."""
 
     earlier_steps: int = 0
     """The steps that `reset_num_timesteps` has taken off `num_timesteps`."""
     least_length: float = 0.0
 
-    def continued(self, steps: int, last_end: float, budget: float, resets: bool, default_budget: int) -> "Run":
+    def continued(self, steps: int, last_end: float, budget: float, resets: bool, default_budget: int) -> "Horizon":
         """The run once `learn(budget)` is called with `num_timesteps` at `steps`, after a call to reach `last_end`."""
         if not resets and steps + budget == last_end:  # The rest of a budget, as after loading a checkpoint.
             return self
         so_far = self.earlier_steps + steps
         if not so_far or (resets and budget >= default_budget):
-            return Run()
-        return Run(so_far if resets else self.earlier_steps, max(default_budget, GROWTH * so_far))
+            return Horizon()
+        return Horizon(so_far if resets else self.earlier_steps, max(default_budget, GROWTH * so_far))
 
     def length(self, end: float) -> float:
         """Its expected steps, if the present call ends with `num_timesteps` at `end`."""

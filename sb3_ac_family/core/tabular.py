@@ -13,13 +13,14 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
+from sb3_ac_family.adapters.step import Step
 from sb3_ac_family.checks import Count, Flag, FractionRate, PositiveFraction
 from sb3_ac_family.core.algorithm import FamilyAlgorithm, Stats
+from sb3_ac_family.core.resuming import Part
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.envs import FiniteMDPEnv
-from sb3_ac_family.experience.collector import Actor
-from sb3_ac_family.experience.episodes import EpisodeAssembler, EpisodeClock, Episodes, Visits
-from sb3_ac_family.experience.steps import Step
+from sb3_ac_family.experience.collector import ActFunction
+from sb3_ac_family.experience.episodes import EpisodeAssembler, EpisodeClock, Episodes, Visits, expecting_episodes
 from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp import FiniteMDP
@@ -113,8 +114,8 @@ class TabularAlgorithm(FamilyAlgorithm):
         require_room(index.size, observation_space, action_space)
 
     @classmethod
-    def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
-        return super()._wrap_env(FiniteMDPEnv(env) if isinstance(env, FiniteMDP) else env, verbose, monitor_wrapper)
+    def _make_env(cls, env: Any, settings: dict[str, Any]) -> Any:
+        return FiniteMDPEnv(env) if isinstance(env, FiniteMDP) else env
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name not in self.policy_aliases:
@@ -139,7 +140,6 @@ class TabularAlgorithm(FamilyAlgorithm):
             raise ValueError("weighted cannot change at load: the saved tables hold the other kind of average.")
         self._table_layout = arguments["tables"]
         self.policy = self.policy_class(self.observation_space, self.action_space, **arguments, **self.policy_kwargs)  # type: ignore[arg-type]
-        self.set_random_seed(self.seed)
         self.trajectory = Trajectory(*np.zeros((2, self.n_envs), np.int64))
         self._assembler, self._clock = EpisodeAssembler(self.n_envs), EpisodeClock(self.n_envs)
 
@@ -154,16 +154,14 @@ class TabularAlgorithm(FamilyAlgorithm):
         setattr(self, name, self._by_action(self._given_tables[name]))
         return self._given_tables[name]
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        if hasattr(self, "policy"):  # It has its own generator, so calling predict does not change what is learned.
-            self.policy.rng = self.rng.spawn(1)[0]
-
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *self._given_tables]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy"], []
+
+    def _parts(self) -> dict[str, Part]:
+        return super()._parts() | {"policy": self.policy}
 
     @property
     def save_replay_buffer(self) -> NoReturn:
@@ -176,35 +174,36 @@ class TabularAlgorithm(FamilyAlgorithm):
 
     # Collecting
 
-    def _actor(self) -> Actor:
+    def _actor(self) -> ActFunction:
         choose, decode = self.chooser(), self.policy.action_codec.decode
 
         def act(states: np.ndarray, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
             if masks is not None:  # Remembered for `predict`, which is not given the env's info.
-                resting = getattr(self.env.unwrapped, "resting", None)
-                met = slice(None) if resting is None else ~on_host(resting)
+                idle = self.collector.adapter.next_idle
+                met = slice(None) if idle is None else ~on_host(idle)
                 self.policy.note_masks(states[met], masks[met])
             choices = choose(states, masks)
             return choices, decode(choices)
 
         return act
 
-    def _steer(self, step: Step) -> None:
+    def _before_callbacks(self, step: Step, encoded: np.ndarray) -> None:
         """Cut the episodes that are too long, so that memory stays bounded."""
         self._clock.now += 1
-        states, was_reset = step.observations, step.breaks
+        steps, states = self.trajectory, encoded
+        was_reset = dones = steps.dones[steps.pos].copy()
         if too_long := [env for env in self._episodes_to_cut(states) if not was_reset[env]]:
             cut = np.isin(np.arange(self.n_envs), too_long)
-            self.trajectory.cut(cut, states.copy())
-            step.breaks, self._n_ends = was_reset | cut, self._n_ends + len(set(too_long))
-        if len(ended := step.breaks.nonzero()[0]):
+            steps.cut(cut, states.copy())
+            steps.dones[steps.pos] = dones = was_reset | cut
+            self._n_ends += len(set(too_long))
+        if len(ended := dones.nonzero()[0]):
             self._clock.restart(ended)
-            if (
-                step.idle is not None
-            ):  # The next action will be ignored, and a given policy may have none for a last state.
-                states[step.ends] = self.trajectory.all_observations[self.trajectory.pos, step.ends]
-                step.new_obs = self.index.batch(states)
-            step.new_obs = self._begin_episodes(ended, step.new_obs, states, was_reset)
+            # An action that will be ignored is still chosen, and a given policy may have none for a last state.
+            if (idle := on_host(self.collector.adapter.next_idle)) is not None:
+                states[idle] = steps.all_observations[steps.pos, idle]
+                step.observations = self.index.batch(states)
+            step.observations = self._begin_episodes(ended, step.observations, states, was_reset)
 
     def _episodes_to_cut(self, states: np.ndarray) -> list[int]:
         """The envs whose episode is to stop here, on reaching `states`, even if the env would go on."""
@@ -214,7 +213,7 @@ class TabularAlgorithm(FamilyAlgorithm):
         return self.max_episode_steps
 
     def _begin_episodes(self, envs: np.ndarray, obs: Any, states: np.ndarray, was_reset: np.ndarray) -> Any:
-        """A chance to move `envs` to other states, by writing to `states` and `_masks`. Returns the observations."""
+        """A chance to move `envs` to other states, by writing to `states` and the masks. Returns the observations."""
         return obs
 
     def _on_env_reset(self) -> None:
@@ -223,27 +222,25 @@ class TabularAlgorithm(FamilyAlgorithm):
         super()._on_env_reset()
         self._assembler, self._clock = EpisodeAssembler(self.n_envs), EpisodeClock(self.n_envs)
         everyone = np.arange(self.n_envs)
-        self._last_obs = self._begin_episodes(everyone, self._last_obs, self.index.cells(self._last_obs), everyone >= 0)
+        first, was_reset = self.collector.observations, everyone >= 0
+        self.collector.observations = self._begin_episodes(everyone, first, self.index.cells(first), was_reset)
 
     # Learning
 
-    def _train_on_rollout(self) -> None:
-        self.train()
-
     def train(self, *sb3_arguments: Any, **sb3_keywords: Any) -> None:
         """Learn from the episodes that have ended since the last call."""
-        self._learn_from(self._ended_episodes())
+        self._update_tables(self._ended_episodes())
 
     def _ended_episodes(self) -> Episodes | None:
         steps = self.trajectory
         if not steps.pos:
             return None
-        steps.close()
+        steps.trim()
         episodes = self._assembler.add(steps, tuple(steps.notes))
         steps.reset()
         return episodes
 
-    def _learn_from(self, episodes: Episodes | None) -> None:
+    def _update_tables(self, episodes: Episodes | None) -> None:
         if episodes is None:
             return
         if self.lr_schedule is not None:
@@ -252,23 +249,23 @@ class TabularAlgorithm(FamilyAlgorithm):
                 return
         pairs, values = self.pairs(episodes), self.Q["value"]
         before = values[pairs]
-        stats = (self.update(episodes) or {}) | self._keep_books(episodes)
+        stats = (self.update(episodes) or {}) | self._update_diagnostics(episodes)
         self._n_updates += 1
         stats["q_change"] = float(np.abs(values[pairs] - before).mean())
         stats["truncated_fraction"] = np.count_nonzero(episodes.cut) / len(episodes.ends)
         for name, value in stats.items():
             self.logger.record_mean(f"train/{name}", value)
-        self._record({})
+        self._log_stats({})
 
-    def _keep_books(self, episodes: Episodes) -> Stats:
+    def _update_diagnostics(self, episodes: Episodes) -> Stats:
         """Keep whatever describes the estimates without being part of them."""
         return {}
 
     @contextmanager
     def _learning(self, callback: BaseCallback) -> Iterator[None]:
-        with self._expecting_episodes():
+        with expecting_episodes(self):
             yield
-        self._follow_progress()
+        self._update_progress()
         if self._log_interval and not self._has_budget():
             self._dump()
 

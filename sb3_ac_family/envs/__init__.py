@@ -1,9 +1,8 @@
-"""Batched simulators, and the textbook tasks. Importing this package registers the tasks with Gymnasium."""
+"""Tasks: those of the textbook, and simulators. Importing this package registers the first with Gymnasium."""
 
 import gymnasium as gym
 
 from sb3_ac_family.envs.batched import FiniteMDPVecEnv
-from sb3_ac_family.envs.gym_vector import GymVecEnv
 from sb3_ac_family.envs.racetrack import RacetrackEnv
 from sb3_ac_family.envs.single import FiniteMDPEnv
 from sb3_ac_family.envs.tensor_tasks import TorchCartPole, TorchPendulum
@@ -13,7 +12,6 @@ from sb3_ac_family.envs.time_limit import ensure_time_limit
 __all__ = [
     "FiniteMDPEnv",
     "FiniteMDPVecEnv",
-    "GymVecEnv",
     "InfiniteVarianceEnv",
     "KakadeTwoStateEnv",
     "RacetrackEnv",

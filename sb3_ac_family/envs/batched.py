@@ -8,8 +8,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from sb3_ac_family.adapters.batched import BatchedVecEnv, Info, VectorInfos
+from sb3_ac_family.adapters.step import Step
 from sb3_ac_family.envs.sampling import Sampler
-from sb3_ac_family.envs.vectorized import BatchedVecEnv, BatchStep, Info
 from sb3_ac_family.mdp import FiniteMDP
 
 
@@ -35,7 +36,7 @@ class FiniteMDPVecEnv(BatchedVecEnv):
         self._rng = np.random.default_rng(seed)
         self._returns, self._lengths = np.zeros(n_envs), np.zeros(n_envs, np.int64)
 
-    def _begin(self) -> tuple[Any, Info]:
+    def _reset_all(self) -> tuple[Any, Info]:
         if self._seeds[0] is not None:
             # A model may get the same seed. The second number keeps the env's draws independent of the model's.
             self._rng = np.random.default_rng([self._seeds[0], self.num_envs])
@@ -49,7 +50,7 @@ class FiniteMDPVecEnv(BatchedVecEnv):
         self.states[envs], self._returns[envs], self._lengths[envs] = states, 0.0, 0
         return self._observe(states)[1]
 
-    def _simulate(self, actions: np.ndarray) -> BatchStep:
+    def _simulate(self, actions: np.ndarray) -> tuple[Step, VectorInfos]:
         choices, outcomes = np.reshape(actions, self.num_envs) - self.mdp.action_space.start, self.mdp.outcomes
         if choices.min() < 0 or choices.max() >= self.mdp.n_actions:
             raise ValueError(f"The actions {actions} are not all in {self.action_space}.")
@@ -59,7 +60,8 @@ class FiniteMDPVecEnv(BatchedVecEnv):
         last, final_info = self._observe(self.states)
         self.states[ends] = self._sampler.start(self._rng.random(np.count_nonzero(ends)))
         observations, info = self._observe(self.states)
-        return BatchStep(observations, outcomes.reward[drawn], ends, ends & ~terminated, last, info, final_info, info)
+        step = Step(observations, outcomes.reward[drawn], ends, ends & ~terminated, ends, last)
+        return step, VectorInfos(info, final_info, info)
 
     def _observe(self, states: np.ndarray) -> tuple[Any, Info]:
         masks = self.mdp.action_masks

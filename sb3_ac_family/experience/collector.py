@@ -1,276 +1,274 @@
 """The one loop that steps the envs, for every algorithm and for A3C's workers."""
 
-import operator
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
-from sb3_ac_family.checks import Flag
-from sb3_ac_family.declarations import Declared, setting, state
-from sb3_ac_family.envs.vectorized import BatchedVecEnv
-from sb3_ac_family.experience.locals import is_real, show
-from sb3_ac_family.experience.masks import MaskReader
+from sb3_ac_family.adapters.base import RESET_LISTENERS, Adapter, shares_envs
+from sb3_ac_family.adapters.choice import adapter_for
+from sb3_ac_family.adapters.masks import plain
+from sb3_ac_family.adapters.step import Infos, Step
+from sb3_ac_family.experience.locals import Lazy, Locals, is_given
 from sb3_ac_family.experience.normalization import raw_rewards
-from sb3_ac_family.experience.resets import contents, reset_marks
-from sb3_ac_family.experience.steps import Infos, Step, finished_episodes, stepper, unknown_last_observation
-from sb3_ac_family.experience.trajectory import Trajectory, written
-from sb3_ac_family.maths.arrays import Array, copied, like, map_arrays, merge_envs, namespace, on_device, on_host, take
-from sb3_ac_family.spaces.masks import MASKABLE
+from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, on_device, on_host, select, take
 from sb3_ac_family.spaces.observations import Observations
 
-Actor = Callable[[Observations, Array | None], tuple[Array, Array]]
+ActFunction = Callable[[Observations, Array | None], tuple[Array, Array]]
 """From encoded observations and their masks to the policy's choices, and the actions that the env is to get."""
+Model = Any
+"""A `FamilyAlgorithm`, whose hooks for the collector say how to act, and what else to do around each step."""
 
 
-class Collector(Declared, BaseAlgorithm):
-    """Fills `trajectory`. An algorithm says how to act, and may do more before and after a step is recorded.
+class Collector:
+    """Knows where the envs are in their episodes, and fills a model's trajectory from there.
 
     If the trajectory holds tensors, no step waits for the host: the checks and the counting of episodes come once the
     steps are over, and still before the update.
+
+    Attributes:
+        observations: What the policy acts on next. None means that the envs must be reset.
+        starts: Where those are the first of an episode.
+        masks: What the envs' infos allow there.
+        pending: A step that a callback is looking at, and that is not recorded yet.
     """
 
-    keeps_raw_rewards: ClassVar[bool] = False
-    """Whether to record rewards as they were before `VecNormalize`."""
+    adapter: Adapter
 
-    use_action_mask: Flag = setting(
-        default=True, doc='Keep to the actions that `info["action_mask"]` and `env.action_masks()` allow.'
-    )
+    def __init__(self) -> None:
+        self.observations: Any = None
+        self.starts: Any = None
+        self.masks: Array | None = None
+        self.pending: Step | None = None
+        self.locals = Locals()
+        self._env: VecEnv | None = None
+        self._starts_episodes = self._was_reset = self._keeps_infos = False
+        self._uncounted: list[tuple[Array, Callable[[int], Infos]]] = []
 
-    policy: Any = state()
-    trajectory: Trajectory = state()
-    _n_ends: int = state(0, saved=True)
-    """The episodes that have ended or been cut short since the model was built."""
-    _masks: Array | None = state(None, saved=True)
-    """What the envs' infos allow at `_last_obs`."""
-    _mask_reader: MaskReader | None = state(None, copied=False)
-    _step_under_way: Step | None = state(None)
-    """A step that a callback is looking at, and that is not recorded yet."""
-    _seen: dict[str, Any] | None = state(None, copied=False)
-    """The locals of that callback."""
-    _is_showing_rollout: bool = state(False, copied=False)
-    """Whether the callbacks are looking at a whole rollout that is still to be learned from."""
-    _uncounted: tuple = state(())
-    """The `Totals` of steps of tensors."""
-    _left_at: Any = state(None)
-    """The `_last_obs` that the collector left. Any other means that someone else has reset the env."""
+    # Where the envs are
 
-    _reset_marks: tuple | None = state(None)
-    """What the env held after the last reset that the collector knows of."""
-    _at_last_predict: tuple[int, list] | None = state(None, copied=False)
-    """`num_timesteps` and the env's `contents` when `predict` was last called."""
-    _was_played: bool = state(False)
+    def attach(self, env: VecEnv) -> None:
+        self._was_reset &= env is self._env
+        self._env, self.adapter = env, adapter_for(env)
+        RESET_LISTENERS.add(self)
 
-    @abstractmethod
-    def _actor(self) -> Actor:
-        """How to act in the steps about to be collected."""
+    def notice_reset(self, adapter: Adapter) -> None:
+        self._was_reset |= self._env is not None and shares_envs(adapter, self._env)
 
-    def _steer(self, step: Step) -> None:
-        """Intervene before the callbacks see a step, by changing its `new_obs`, `observations` or `breaks`."""
+    def set_observations(self, observations: Any) -> None:
+        """Someone has reset the envs and got these observations, or asks for a reset with None."""
+        self.observations, self._starts_episodes, self._was_reset = plain(observations), True, False
 
-    def _after_step(self, step: Step) -> None:
-        """The step has been recorded. An online algorithm learns here."""
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the next step goes on with the episodes of the last."""
+        return self.observations is not None and not (self._starts_episodes or self._was_reset)
 
-    def _after_rollout(self) -> None:
-        """The trajectory is complete, and the callbacks are about to see it."""
+    def reset_if_due(self, model: Model, env: VecEnv) -> None:
+        """Reset the envs if that is due, as after an evaluation on them. After any reset, begin new episodes."""
+        if env is not self._env:
+            self.attach(env)
+        if self.observations is None or self._was_reset:
+            self.set_observations(env.reset())
+        if self._starts_episodes:
+            checks.require_finite("observation", self.observations)
+            self.starts, self.pending, self._uncounted = np.ones(env.num_envs, bool), None, []
+            self.masks = self.adapter.first_masks() if model.use_action_mask else None
+            self.locals.offer({}, {})
+            model._on_env_reset()
+            self._starts_episodes = False
 
-    def _on_env_reset(self) -> None:
-        """The envs have begun new episodes: end whatever return or trace was under way."""
-        self.trajectory.forget()
+    def replace_masks(self, envs: np.ndarray, infos: Infos) -> None:
+        """These envs have been put in other states, with these infos."""
+        new, layout = self.adapter.masks_in(infos), self.adapter.mask_layout
+        if layout and (self.masks is not None or new is not None):
+            self.masks = (
+                np.ones((self.adapter.num_envs, layout.width), bool) if self.masks is None else self.masks.copy()
+            )
+            self.masks[envs] = True if new is None else new
 
-    def _on_episodes_ended(self, ends: np.ndarray) -> None:
-        """The marked envs have finished an episode, and it has been counted."""
+    # Stepping
 
-    def _collect(
-        self,
-        env: VecEnv,
-        callback: BaseCallback,
-        is_over: Callable[[int], bool],
-        actor: Callable[[], Actor] | None = None,
-    ) -> bool:
+    def collect(self, model: Model, env: VecEnv, callback: BaseCallback, is_over: Callable[[int], bool]) -> bool:
         """Step until `is_over(steps taken)`. False means that a callback has stopped training; that step is kept."""
         callback.on_rollout_start()
-        self._follow_resets(env)
-        trajectory, device = self.trajectory, self.trajectory.tensor_device
-        encode, take_step = self._encoder(), stepper(env, device is not None)
-        observations = encode(on_host(self._last_obs) if device is None else on_device(self._last_obs, device))
+        self.reset_if_due(model, env)
+        adapter, trajectory, encode = self.adapter, model.trajectory, _encoder(model)
+        device, layout = trajectory.tensor_device, adapter.mask_layout if model.use_action_mask else None
+        observations = encode(on_host(self.observations) if device is None else on_device(self.observations, device))
         trajectory.observe(observations)
-        act, taken, go_on, is_watched = (actor or self._actor)(), 0, True, is_real(callback)
-        reader, masks = None if actor else self._reader(env), None
-        while go_on and not is_over(taken) and self._last_obs is self._left_at:
+        act, is_watched, self._keeps_infos = model._actor(), is_given(callback), model._reads_infos()
+        lazy, masks, taken, go_on = model._lazy_locals() if is_watched else {}, None, 0, True
+        while go_on and not is_over(taken) and not self._starts_episodes:
             if trajectory.pos == trajectory.buffer_size:
                 trajectory.resize(2 * trajectory.pos or 1)
-            if reader and (masks := reader.present(self._masks, device)) is not None and device is None:
-                reader.layout.require_options(masks, self._place)
+            if layout:
+                masks = self._present_masks(model, observations)
             choices, actions = act(observations, masks)
-            step = take_step(actions)
-            self.num_timesteps += env.num_envs
+            step = adapter.advance(actions, layout is not None, device is None)
+            model.num_timesteps, taken = model.num_timesteps + env.num_envs, taken + 1
             if device is None:
-                checks.require_finite("observation", step.new_obs)
-            step.choices, step.observations, step.breaks = choices, encode(step.new_obs), step.ends
-            if step.idle is not None:
-                trajectory.note("idle", step.idle)
-                step.breaks = step.ends | step.idle
+                checks.require_finite("observation", step.observations)
+            observations, self.masks = encode(step.observations), step.masks
+            trajectory.begin_step(choices, step.ends, step.idle)
             if device is not None or np.count_nonzero(step.ends):
-                self._note_episode_ends(step)
-            if reader:
-                self._masks = reader.after(step)
-            self._steer(step)
+                self._end_episodes(model, step, observations)
+            model._before_callbacks(step, observations)
             if is_watched:
-                go_on = self._show(callback, step, actions, masks, taken)
-            self._keep(step)
-            if is_watched and not actor and self._was_reset_unseen(env):
-                self._last_obs = env.reset()  # type: ignore[assignment]
-            observations, taken = step.observations, taken + 1
+                seen = {"actions": actions, "clipped_actions": actions, "buffer_actions": choices}
+                seen |= {"new_obs": step.observations, "rewards": step.rewards, "dones": step.starts}
+                seen |= {} if masks is None else {"action_masks": masks}
+                go_on = self._show(callback, step, seen, lazy, trajectory.pos, taken)
+            # An evaluation through the same `VecNormalize` has overwritten what that knew of this step's raw values.
+            if not (self._was_reset and model.keeps_raw_rewards and model._vec_normalize_env):
+                self._finish_step(model, step, observations)
+            if self._was_reset:
+                self.set_observations(None)
         if device is not None:
-            self._review()
+            self._run_deferred_checks(model)
         if go_on:
+            trajectory.trim()
+            self.locals.expire()
+            callback.on_rollout_end()
             trajectory.close()
-            self._after_rollout()
-            self._is_showing_rollout = True
-            try:
-                callback.on_rollout_end()
-            finally:
-                self._is_showing_rollout = False
         return bool(go_on)
 
-    def _show(self, callback: BaseCallback, step: Step, actions: Array, masks: Array | None, taken: int) -> bool:
+    def _present_masks(self, model: Model, observations: Observations) -> Array | None:
+        layout, device = self.adapter.mask_layout, model.trajectory.tensor_device
+        masks = self.adapter.present_masks(self.masks, device)
+        if masks is not None and device is None and layout:
+            layout.require_options(masks, partial(_place, model))
+        if model.policy.seen_masks:
+            model.policy.note_whether_masked(observations, masks is not None)
+        return masks
+
+    def _end_episodes(self, model: Model, step: Step, observations: Observations) -> None:
+        trajectory, encode = model.trajectory, _encoder(model)
+        if trajectory.tensor_device is not None:
+            trajectory.cut(step.truncated, None if step.last is None else encode(step.last))
+            self._uncounted.append((step.ends, step.episodes))
+            return
+        if np.count_nonzero(step.truncated):
+            if step.last is None:
+                raise _unknown_last_observation()
+            checks.require_finite("observation", last := select(step.truncated, step.last, step.observations))
+            trajectory.cut(step.truncated, encode(last))
+        model._count_episodes(int(np.count_nonzero(step.ends)), step.episodes(model._stats_window_size))
+        model._on_episodes_ended(step.ends)
+
+    def _show(self, callback: BaseCallback, step: Step, arrays: dict, lazy: Lazy, row: int, taken: int) -> bool:
         """As in SB3, `_last_obs` is still what was acted on, and edits to the rewards count."""
-        arrays = {
-            "clipped_actions": actions, "buffer_actions": step.choices, "new_obs": step.new_obs,
-            "rewards": step.rewards, "dones": step.dones,
-        }  # fmt: skip
-        # An algorithm whose `actions` are not those that the env gets gives them on demand.
-        if "actions" not in getattr(callback.locals, "on_demand", ()):
-            arrays["actions"] = actions
-        if masks is not None:
-            arrays["action_masks"] = masks
-        counts, deferred = {"n_steps": self.trajectory.pos, "num_collected_steps": taken + 1}, {}
-        if self.trajectory.tensor_device is not None:
-            arrays, deferred = {}, {name: partial(on_host, array) for name, array in arrays.items()}
-        if type(step) is Step:
-            show(callback, arrays | counts | {"infos": step.infos()}, {})
-        else:
-            show(callback, arrays | counts, deferred | {"infos": step.infos})
-        self._step_under_way, self._seen = step, callback.locals
+        if not isinstance(step.ends, np.ndarray):
+            arrays, lazy = {}, {name: partial(on_host, array) for name, array in arrays.items()} | lazy
+        self.locals.offer(arrays | {"n_steps": row, "num_collected_steps": taken}, lazy | {"infos": step.infos})
+        callback.update_locals(self.locals)
+        self.pending = step
         go_on = callback.on_step()
-        self._step_under_way = self._seen = None
-        step.rewards = like(dict.get(callback.locals, "rewards", step.rewards), step.rewards)
+        self.pending, step.rewards = None, like(dict.get(callback.locals, "rewards", step.rewards), step.rewards)
         return go_on
 
-    def _keep(self, step: Step) -> None:
+    def _finish_step(self, model: Model, step: Step, observations: Observations) -> None:
         rewards = step.rewards
-        if self._vec_normalize_env and self.keeps_raw_rewards:
-            rewards = raw_rewards(self._vec_normalize_env, rewards)
-        if self.trajectory.tensor_device is None:
+        if model._vec_normalize_env and model.keeps_raw_rewards:
+            rewards = raw_rewards(model._vec_normalize_env, rewards)
+        if model.trajectory.tensor_device is None:
             checks.require_finite("reward", rewards)
-        self.trajectory.add(step.choices, rewards, step.breaks, step.observations)
-        self._after_step(step)
-        if self._last_obs is self._left_at:
-            self._last_obs = self._left_at = step.new_obs
-            self._last_episode_starts = step.dones
+        model.trajectory.finish_step(rewards, observations)
+        model._after_step(step)
+        if not self._starts_episodes:
+            self.observations, self.starts = step.observations, step.starts
 
-    def _review(self) -> None:
-        """Make the checks and the counts that steps of tensors have put off."""
-        steps, totals, self._uncounted = self.trajectory, list(self._uncounted), ()
-        if not totals:
-            return
-        assert isinstance(self.env, BatchedVecEnv)
-        self.env.verify()
+    def record_pending(self, model: Model) -> None:
+        """Record the step that a callback was looking at when it saved or copied the model."""
+        step, self.pending = self.pending, None
+        if step is not None:
+            self._finish_step(model, step, _encoder(model)(step.observations))
+
+    # Checks and counts that are deferred while the trajectory is on a device
+
+    def count_episodes(self, model: Model) -> None:
+        steps, self._uncounted = self._uncounted, []
+        if steps:
+            counts = namespace(steps[0][0]).stack([ends for ends, _ in steps]).sum(1).tolist()
+            latest: list[dict[str, Any]] = []
+            for count, (_, episodes) in zip(counts[::-1], steps[::-1], strict=True):
+                if count and len(latest) < model._stats_window_size:
+                    latest[:0] = episodes(model._stats_window_size - len(latest))
+            model._count_episodes(sum(counts), latest)
+
+    def _run_deferred_checks(self, model: Model) -> None:
+        steps = model.trajectory
+        self.adapter.verify()
         checks.require_finite("observation", take(steps.all_observations, slice(steps.pos + 1)))
         checks.require_finite("reward", steps.rewards[: steps.pos])
         unknown = [flags for flags, last in steps.cut_off.values() if last is None]
         if unknown and namespace(unknown[0]).stack(unknown).any():
-            raise unknown_last_observation()
+            raise _unknown_last_observation()
         steps.cut_off = {step: cut for step, cut in steps.cut_off.items() if cut[1] is not None}
         if steps.cut_off:
             checks.require_finite("observation", steps.cut_observations())
-        if "forbidden" in steps.notes and (reader := self._reader(self.env)):
+        if "forbidden" in steps.notes and (layout := self.adapter.mask_layout):
             masks = ~merge_envs(steps.notes["forbidden"][: steps.pos])
-            reader.layout.require_options(masks, partial(self._place, steps_back=steps.pos))
-        self._count_episodes(*finished_episodes(self.env, totals, self._stats_window_size))
+            layout.require_options(masks, partial(_place, model, steps_back=steps.pos))
+        self.count_episodes(model)
 
-    def _place(self, row: int, steps_back: int = 0) -> str:
-        later, env = divmod(row, self.n_envs)
-        return f"in env {env} at step {self.num_timesteps // self.n_envs - steps_back + later + 1} of this run"
+    # Saving and copying
 
-    def _encoder(self) -> Callable[[Any], Observations]:
-        is_on_host = self.trajectory.tensor_device is None
-        return self.policy.encode if is_on_host else self.policy.observation_codec.encode_tensors
+    def position(self) -> tuple[Any, Any, Array | None]:
+        """The observations, the starts and the masks that the next step goes on from, after any pending one."""
+        if self._was_reset:
+            return None, self.starts, None
+        step = self.pending
+        return (step.observations, step.starts, self.masks) if step else (self.observations, self.starts, self.masks)
 
-    def _reader(self, env: VecEnv) -> MaskReader | None:
-        if not (self.use_action_mask and isinstance(self.action_space, MASKABLE)):
-            return None
-        if not (self._mask_reader and self._mask_reader.env is env):
-            self._mask_reader = MaskReader(env)
-        return self._mask_reader
+    def go_on_from(self, observations: Any, starts: Any, masks: Array | None) -> None:
+        self.set_observations(observations)
+        self.starts, self.masks, self._starts_episodes = starts, masks, observations is None
 
-    def _follow_resets(self, env: VecEnv) -> None:
-        """Reset the env if that is due. If anyone has done so since the last step, begin new episodes."""
-        if self._last_obs is None or self._was_reset_unseen(env):
-            self._last_obs = env.reset()  # type: ignore[assignment]
-        self._reset_marks, self._was_played, self._at_last_predict = reset_marks(env), False, None
-        if self._last_obs is not self._left_at:
-            checks.require_finite("observation", self._last_obs)
-            self._last_episode_starts, self._uncounted, self._step_under_way = np.ones(env.num_envs, bool), (), None
-            self._masks = reader.after_reset() if (reader := self._reader(env)) else None
-            self._on_env_reset()
-            self._left_at = self._last_obs
+    def state(self) -> dict[str, Any]:
+        if (step := self.pending) is None:
+            return {}
+        # An earlier callback may have replaced the rewards.
+        rewards = like(dict.get(self.locals, "rewards", step.rewards), step.rewards)
+        return {"step": step.arrays() | {"rewards": rewards}, "infos": list(step.infos()) if self._keeps_infos else []}
 
-    def _was_reset_unseen(self, env: VecEnv) -> bool:
-        """As when the model was evaluated on this very env. `_last_obs` and its masks are then of another state."""
-        if self._reset_marks is None or self._last_obs is not self._left_at:
-            return False
-        (simulator, seeds, options), (then, *marks) = reset_marks(env), self._reset_marks
-        return self._was_played or (simulator is then and seeds is not marks[0] and options is not marks[1])
+    def restore(self, state: dict[str, Any]) -> None:
+        self.pending = Step(**state["step"], infos=state["infos"].copy) if state else None
+        self._keeps_infos = bool(state.get("infos"))
 
-    def _notice_play(self) -> None:
-        """An env that moves between two calls of `predict`, while training does not, is being played by the caller."""
-        before, self._at_last_predict = self._at_last_predict, (self.num_timesteps, now := contents(self.env))
-        if before and before[0] == self.num_timesteps and not all(map(operator.is_, before[1], now)):
-            self._was_played = True
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to the copy of the env."""
+        position = (self.observations if self.position()[0] is not None else None, self.starts, self.masks)
+        return {
+            "position": position,
+            "is_fresh": self._starts_episodes,
+            "uncounted": self._uncounted,
+            "state": self.state(),
+        }
 
-    def _note_episode_ends(self, step: Any) -> None:
-        truncated = step.truncated()
-        if self.trajectory.tensor_device is not None:
-            last = step.last_batch()
-            self.trajectory.cut(truncated, None if last is None else self._encoder()(last))
-            self._uncounted += (step.batch.totals,)
-            return
-        if np.count_nonzero(truncated):
-            self.trajectory.cut(truncated, self._last_observations(step, truncated))
-        self._count_episodes(int(np.count_nonzero(step.ends)), step.episode_infos(self._stats_window_size))
-        self._on_episodes_ended(step.ends)
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        Collector.__init__(self)
+        self.go_on_from(*kept["position"])
+        self.restore(kept["state"])
+        self._starts_episodes, self._uncounted = kept["is_fresh"], kept["uncounted"]
 
-    def _count_episodes(self, count: int, latest: Infos) -> None:
-        self._episode_num += count
-        self._n_ends += count
-        self._update_info_buffer(latest, [True] * len(latest))  # type: ignore[arg-type]
 
-    def _last_observations(self, step: Step, envs: np.ndarray) -> Observations:
-        """An encoded batch whose marked rows are the last observations of the episodes that have just ended."""
-        if type(step) is Step:
-            return self._with_last(step.observations, envs, step.infos())
-        if (last := step.last_batch()) is None:
-            raise unknown_last_observation()
-        checks.require_finite("observation", last)
-        return copied(self.policy.encode(last))
+def _encoder(model: Model) -> Callable[[Any], Observations]:
+    is_on_host = model.trajectory.tensor_device is None
+    return model.policy.encode if is_on_host else model.policy.observation_codec.encode_tensors
 
-    def _with_last(
-        self, batch: Observations, envs: np.ndarray, infos: Infos, convert: Callable | None = None
-    ) -> Observations:
-        """A copy of `batch`, with the infos' last observations in the marked rows. They pass `convert(last, env)`."""
-        batch = map_arrays(np.array, batch)
-        for env in envs.nonzero()[0].tolist():
-            if (last := infos[env].get("terminal_observation")) is not None:
-                checks.require_finite("observation", last := self.policy.encode(last))
-                last = map_arrays(lambda rows, part: np.reshape(part, (1, *rows.shape[1:])), batch, last)
-                last = convert(last, env) if convert else last
-                batch = map_arrays(lambda rows, one, env=env: written(rows, env, one), batch, last)
-        return batch
+
+def _place(model: Model, row: int, steps_back: int = 0) -> str:
+    later, env = divmod(row, model.n_envs)
+    return f"in env {env} at step {model.num_timesteps // model.n_envs - steps_back + later + 1} of this run"
+
+
+def _unknown_last_observation() -> ValueError:
+    return ValueError(
+        "The vector env cut an episode short and reset it in the same step, but gave no info['final_obs']. "
+        "The value of what would have followed cannot be estimated without it."
+    )

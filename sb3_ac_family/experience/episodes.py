@@ -1,5 +1,8 @@
 """Assembling whole episodes from trajectories that cut across them."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -7,7 +10,7 @@ import numpy as np
 
 from sb3_ac_family.declarations import PlainData
 from sb3_ac_family.experience.trajectory import Trajectory
-from sb3_ac_family.maths.arrays import Array, Situations, blank, concatenate, copied, like, merge_envs, on_host, take
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, blank, concatenate, copied, like, merge_envs, on_host, take
 from sb3_ac_family.maths.returns import discounted_sum
 from sb3_ac_family.maths.sequences import in_sequences
 from sb3_ac_family.spaces.observations import Observations
@@ -41,7 +44,7 @@ class Episodes:
 
     def inputs(self, longest_sequence: int | None) -> Any:
         """The observations as networks take them, with the sequences of a policy with memory."""
-        has_memory = type(self.observations) is Situations and "memory" in self.observations
+        has_memory = type(self.observations) is PolicyInputs and "memory" in self.observations
         return in_sequences(self.observations, self.times == 0, longest_sequence) if has_memory else self.observations
 
     @cached_property
@@ -95,7 +98,7 @@ class EpisodeAssembler(PlainData):
         self._lengths = np.zeros(n_envs, np.int64)
 
     def add(self, trajectory: Trajectory, notes: tuple[str, ...] = (), longest: float = np.inf) -> Episodes | None:
-        """Take in a closed trajectory, with these of its notes. Returns the episodes that ended in it.
+        """Take in a trimmed trajectory, with these of its notes. Returns the episodes that ended in it.
 
         Those that have reached `longest` steps are cut at its end, as a time limit would cut them.
         """
@@ -109,14 +112,16 @@ class EpisodeAssembler(PlainData):
         cut_envs, lasts = cut.nonzero()[1], [trajectory.cut_observations()] if cut.any() else []
         if (is_long := ages >= longest).any():
             cut_envs = np.append(cut_envs, is_long.nonzero())
-            lasts.append(take(trajectory.situation(n_steps), is_long))
+            lasts.append(take(trajectory.input_at(n_steps), is_long))
             last, cut = (np.vstack([flags[:-1], flags[-1] | is_long]) for flags in (last, cut))
         columns = {"observations": trajectory.inputs, "choices": trajectory.choices, "rewards": trajectory.rewards}
         columns |= {"last": last, "cut": cut, "envs": envs, "notes": {name: trajectory.notes[name] for name in notes}}
         steps = copied(merge_envs(columns)) if idle is None else take(merge_envs(columns), ~idle.ravel())
-        if type(inputs := steps["observations"]) is Situations and "forbidden" in inputs:
+        if type(inputs := steps["observations"]) is PolicyInputs and "forbidden" in inputs:
             for held in self._held:
-                held["observations"] = _with_masks(held["observations"], inputs["forbidden"], len(held["last"]))
+                held["observations"] = _with_nothing_forbidden(
+                    held["observations"], inputs["forbidden"], len(held["last"])
+                )
         self._held.append(steps)
         self._lengths += n_steps
         if not steps["last"].any():
@@ -136,10 +141,24 @@ class EpisodeAssembler(PlainData):
         return Episodes(take(steps, finished[np.argsort(envs[finished], kind="stable")]), cut_at)
 
 
-def _with_masks(inputs: Any, example: Array, n_rows: int) -> Situations:
+def _with_nothing_forbidden(inputs: Any, example: Array, n_rows: int) -> PolicyInputs:
     """Steps from before an env gave its first mask had nothing forbidden."""
-    parts = inputs if type(inputs) is Situations else {"observations": inputs}
-    return inputs if "forbidden" in parts else Situations(parts, forbidden=blank((n_rows, example.shape[1]), example))
+    parts = inputs if type(inputs) is PolicyInputs else {"observations": inputs}
+    return inputs if "forbidden" in parts else PolicyInputs(parts, forbidden=blank((n_rows, example.shape[1]), example))
+
+
+@contextmanager
+def expecting_episodes(model: Any) -> Iterator[None]:
+    """For a call of `learn` that needs whole episodes: say so if the budget is spent with none to learn from."""
+    before = model._episode_num, model._n_updates
+    yield
+    if (model._episode_num, model._n_updates) == before and not model._has_budget():
+        warnings.warn(
+            f"No episode finished in {model.num_timesteps - model._num_timesteps_at_start:,} steps, and Monte Carlo "
+            "methods learn from whole episodes. Give the env a time limit with gymnasium.wrappers.TimeLimit, or "
+            "learn for longer.",
+            stacklevel=8,
+        )
 
 
 class EpisodeClock(PlainData):

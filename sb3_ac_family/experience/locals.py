@@ -5,52 +5,58 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-Deferred = dict[str, Callable[[], Any]]
+Lazy = dict[str, Callable[[], Any]]
 
 
 class Locals(dict):
-    """A callback's `locals`. The names in `on_demand` are computed whenever they are read.
+    """A callback's `locals`. What SB3 computes at every step is computed here only when a callback first reads it."""
 
-    As in SB3, they are there once a step has been taken. Those in `deferred` are computed at their first reading.
-    """
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(values)
+        self._lazy: Lazy = {}
 
-    on_demand: Deferred
-    deferred: Deferred = {}  # noqa: RUF012 (replaced, never edited)
+    def offer(self, values: dict[str, Any], lazy: Lazy) -> None:
+        """Take in a step's values. A name in both is lazy."""
+        self.expire()
+        super().update(values)
+        self._lazy = lazy
+        self.expire()
 
-    def _offered(self) -> Deferred:
-        return self.on_demand | self.deferred if super().__contains__("n_steps") else {}
+    def expire(self) -> None:
+        """Forget what has been computed."""
+        for name in self._lazy:
+            self.pop(name, None)
+
+    def update(self, other: Any = (), **values: Any) -> None:  # type: ignore[override]
+        """SB3's `update_locals` updates each callback's locals, and most callbacks hold this very dict."""
+        if other is not self:
+            super().update(other, **values)
 
     def __missing__(self, name: str) -> Any:
-        return self.setdefault(name, self.deferred[name]()) if name in self.deferred else self._offered()[name]()
+        return self.setdefault(name, self._lazy[name]())
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._offered()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*super().__iter__(), *self.deferred]))
-
-    def keys(self) -> Any:
-        return dict.fromkeys(self).keys()
+        return super().__contains__(name) or name in self._lazy
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
 
+    def keys(self) -> Any:
+        return (dict.fromkeys(super().keys()) | self._lazy).keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
     def copy(self) -> dict[str, Any]:
-        return {name: self[name] for name in (*self, *self._offered())}
+        return {name: self[name] for name in self}
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def values(self) -> Any:
+        return self.copy().values()
 
 
-def show(callback: BaseCallback, values: dict[str, Any], deferred: Deferred) -> None:
-    """Update the callback's locals. What is `deferred` costs only a callback that reads it."""
-    seen = callback.locals
-    if isinstance(seen, Locals):
-        seen.deferred = deferred
-        for name in deferred:
-            seen.pop(name, None)
-    else:
-        values = values | {name: compute() for name, compute in deferred.items()}
-    callback.update_locals(values)
-
-
-def is_real(callback: BaseCallback) -> bool:
-    """False for the one that SB3 makes when the user gives none."""
+def is_given(callback: BaseCallback) -> bool:
+    """False for the callback that SB3 makes when the user gives none."""
     return not (type(callback) is ConvertCallback and callback.callback is None)

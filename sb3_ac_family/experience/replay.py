@@ -8,12 +8,12 @@ from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
-from sb3_ac_family.experience.trajectory import written
-from sb3_ac_family.maths.arrays import Array, map_arrays, merge_envs, take
+from sb3_ac_family.adapters.step import Infos, Step
+from sb3_ac_family.maths.arrays import Array, map_arrays, merge_envs, take, written
 from sb3_ac_family.spaces.observations import Observations
 
 
-class Batch(NamedTuple):
+class Transitions(NamedTuple):
     observations: Observations
     actions: Array
     rewards: Array
@@ -34,7 +34,7 @@ def make_room(buffer: ReplayBuffer, observations: Observations) -> None:
         setattr(buffer, name, widened)
 
 
-def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: np.random.Generator) -> Batch:
+def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: np.random.Generator) -> Transitions:
     """Draw a batch. The buffer holds raw observations and rewards, which `normalizer` scales as it does now."""
     plain = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage and "sample" not in vars(buffer)
     if plain and normalizer is None:  # Straight from its arrays, which is several times faster than through tensors.
@@ -45,7 +45,7 @@ def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: 
         )
         rows = rows[:, None]
         terminated = buffer.dones.take(rows) > buffer.timeouts.take(rows)
-        return Batch(
+        return Transitions(
             observations, actions, buffer.rewards.take(rows), np.float32(gamma) * ~terminated, next_observations
         )
 
@@ -54,7 +54,7 @@ def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: 
 
     drawn = buffer.sample(size, env=normalizer)
     discounts = (gamma if drawn.discounts is None else read(drawn.discounts)) * (1 - read(drawn.dones))
-    return Batch(
+    return Transitions(
         read(drawn.observations), read(drawn.actions), read(drawn.rewards), discounts, read(drawn.next_observations)
     )
 
@@ -65,11 +65,11 @@ def newest(buffer: ReplayBuffer, stored: Any, count: int) -> Any:
     return merge_envs(take(stored, steps))
 
 
-def deal(batch: Batch, n_batches: int) -> list[Batch]:
+def deal(batch: Transitions, n_batches: int) -> list[Transitions]:
     """Split a batch row by row in turn, so that each part has its share of HER's relabelled rows, which come last."""
     if n_batches == 1:
         return [batch]
-    return [Batch(*(take(part, slice(first, None, n_batches)) for part in batch)) for first in range(n_batches)]
+    return [Transitions(*(take(part, slice(first, None, n_batches)) for part in batch)) for first in range(n_batches)]
 
 
 def count_as(buffer: ReplayBuffer, space: spaces.Space) -> None:
@@ -91,6 +91,16 @@ def reads_infos(buffer: ReplayBuffer) -> bool:
     """Whether it may want more of a step's infos than how episodes ended."""
     known = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer)
     return type(buffer) not in known or getattr(buffer, "copy_info_dict", False)
+
+
+def transition_infos(step: Step, whole: bool) -> Infos:
+    """Infos for a buffer's `add`. Unless they are wanted `whole`, they say only how episodes ended."""
+    infos = list(step.infos()) if whole else [{}] * len(step.ends)
+    for env in step.ends.nonzero()[0].tolist():
+        infos[env] = infos[env] | {"TimeLimit.truncated": bool(step.truncated[env])}
+        if step.last is not None:
+            infos[env]["terminal_observation"] = take(step.last, env)
+    return infos
 
 
 def can_sample(buffer: ReplayBuffer) -> bool:

@@ -1,17 +1,13 @@
-"""A trajectory for a policy gradient, which is also SB3's `RolloutBuffer` to those who ask."""
+"""A trajectory for a policy gradient: what the networks are given, and the values and advantages that follow."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 
 from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.maths.arrays import (
     Array,
-    Situations,
+    PolicyInputs,
     blank,
     concatenate,
     copied,
@@ -20,9 +16,7 @@ from sb3_ac_family.maths.arrays import (
     map_arrays,
     merge_envs,
     namespace,
-    observations_of,
     on_device,
-    on_host,
     precise,
     take,
 )
@@ -30,6 +24,7 @@ from sb3_ac_family.maths.sequences import in_sequences
 from sb3_ac_family.spaces.observations import Observations, zeros
 
 ESTIMATES = ("values", "advantages", "returns")
+SDE_NOISE = ("exploration_mat", "exploration_matrices")
 
 
 def _estimate(name: str) -> Any:
@@ -44,8 +39,8 @@ def _setting(name: str) -> Any:
     return property(lambda rollout: getattr(rollout._model, name), lambda rollout, x: setattr(rollout._model, name, x))
 
 
-class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
-    """Computes what SB3's buffer stores only when that is read.
+class Rollout(Trajectory):
+    """Computes its `values`, `advantages` and `returns` in one batch, when they are read.
 
     Its notes are the actor's "outputs", the options that masks have "forbidden", and the "memory" after each step.
 
@@ -60,7 +55,6 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
 
     def __init__(self, model: Any) -> None:
         policy, n_envs = model.policy, model.n_envs
-        BaseBuffer.__init__(self, 0, policy.observation_space, policy.action_codec.choice_space, policy.device, n_envs)
         choices = zeros(policy.action_codec.choice_space, n_envs).reshape(n_envs, -1)
         first = (zeros(policy.observation_space, n_envs), choices, np.zeros((n_envs, policy.memory_size), np.float32))
         observations, choices, memory = on_device(first, policy.device) if policy.keeps_tensors else first
@@ -82,11 +76,21 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         if self.first_memory is not None:
             self.first_memory = blank(self.first_memory.shape, self.first_memory)
 
-    def contents(self, with_steps: bool) -> dict[str, Any]:
-        if not with_steps:
+    def trim(self) -> None:
+        super().trim()
+        if "forbidden" in self.notes and self.policy.seen_masks and len(self.policy.seen_masks.table):
+            self.policy.note_masks(*self.rows((self.observations, ~self.notes["forbidden"])))
+
+    def state(self) -> dict[str, Any]:
+        if self.closed:
             return {"first_memory": self.memory_before(self.pos)}
         names = ("first_memory", "first_starts", "noise", *(("_kept", "_as_computed") if self.edited else ()))
-        return super().contents(with_steps) | {name: getattr(self, name) for name in names}
+        sde = {name: getattr(self.policy.action_dist, name).detach() for name in SDE_NOISE if self.policy.use_sde}
+        return super().state() | {name: getattr(self, name) for name in names} | {"sde": sde}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self.policy.action_dist).update(state.pop("sde", {}))
+        super().restore(state)
 
     # What the networks are given
 
@@ -102,23 +106,23 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         if self.first_memory is None:
             return observations
         later = [self.notes["memory"][: n_steps - 1] * ~self.dones[: n_steps - 1, :, None]] if n_steps > 1 else []
-        return Situations(observations=observations, memory=concatenate([self.first_memory[None], *later]))
+        return PolicyInputs(observations=observations, memory=concatenate([self.first_memory[None], *later]))
 
-    def situation(self, step: int) -> Any:
-        observations, memory = super().situation(step), self.memory_before(step)
-        return observations if memory is None else Situations(observations=observations, memory=memory)
+    def input_at(self, step: int) -> Any:
+        observations, memory = super().input_at(step), self.memory_before(step)
+        return observations if memory is None else PolicyInputs(observations=observations, memory=memory)
 
     @property
     def inputs(self) -> Any:
         inputs = self._remembering(len(self.dones))
         if "forbidden" not in self.notes:
             return inputs
-        parts = inputs if type(inputs) is Situations else {"observations": inputs}
-        return Situations(parts, forbidden=self.notes["forbidden"])
+        parts = inputs if type(inputs) is PolicyInputs else {"observations": inputs}
+        return PolicyInputs(parts, forbidden=self.notes["forbidden"])
 
     def cut(self, envs: Array, last: Observations, step: int | None = None) -> None:
         if self.first_memory is not None and last is not None:
-            last = Situations(observations=last, memory=copied(self.notes["memory"][self.pos]))
+            last = PolicyInputs(observations=last, memory=copied(self.notes["memory"][self.pos]))
         super().cut(envs, last, step)
 
     def rows(self, steps: Any, in_place: bool = False) -> Any:
@@ -198,74 +202,3 @@ class Rollout(Trajectory, RolloutBuffer):  # type: ignore[misc, override]
         self._kept = dict(zip(ESTIMATES, (values[:-1], advantages, advantages + values[:-1]), strict=True))
         self._as_computed = copied(self._kept | {"rewards": self.rewards})
         self._as_computed |= {"pos": self.pos, "rates": (self.gamma, self.gae_lambda)}
-
-    # SB3's RolloutBuffer
-
-    @property
-    def full(self) -> bool:
-        return self.pos == self.buffer_size
-
-    @full.setter
-    def full(self, _: bool) -> None:
-        """SB3's constructor sets it, but here it follows from `pos`."""
-
-    @property
-    def actions(self) -> np.ndarray:  # type: ignore[override]
-        """The choices as the policy's `evaluate_actions` takes them: in the env's units, and not clipped."""
-        return _read_only(self.policy.unclipped(merge_envs(on_host(self.choices))).reshape(self.choices.shape))
-
-    @property
-    def episode_starts(self) -> np.ndarray:  # type: ignore[override]
-        return _read_only(np.concatenate([self.first_starts[None], on_host(self.dones[:-1])]).astype(np.float32))
-
-    @property
-    def log_probs(self) -> np.ndarray:  # type: ignore[override]
-        log_probs = np.zeros(self.rewards.shape, np.float32)
-        if self.pos:
-            steps = on_host(merge_envs(take((self.notes["outputs"], self.choices), slice(self.pos))))
-            log_probs[: self.pos] = self.policy.log_probs(*steps).reshape(self.pos, -1)
-        return _read_only(log_probs)
-
-    def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
-        """As SB3's, from the present `rewards` and `values`. The rollout knows its own `dones`."""
-        self._compute(concatenate([self.values, like(last_values, self.rewards).reshape(1, -1)]))
-
-    def get(self, batch_size: int | None = None) -> Iterator[Any]:  # type: ignore[override]
-        """As SB3's: shuffled batches of tensors."""
-        buffer = self.sb3_buffer()
-        for name in ("observations", "actions", "log_probs", *ESTIMATES):
-            setattr(buffer, name, map_arrays(_like_sb3, getattr(buffer, name), on_host(getattr(self, name))))
-        buffer.full = self.full
-        return buffer.get(batch_size)
-
-    def sb3_buffer(self, kind: type[RolloutBuffer] | None = None, **options: Any) -> RolloutBuffer:
-        """An empty buffer of SB3's kind, or of a user's, with room for this rollout."""
-        kind = kind or (DictRolloutBuffer if isinstance(self.observation_space, spaces.Dict) else RolloutBuffer)
-        spaces_ = (self.observation_space, self.action_space)
-        return kind(self.buffer_size, *spaces_, device=self.device, n_envs=self.n_envs, **options)
-
-    def hand_steps_to(self, buffer: RolloutBuffer) -> None:
-        """Add the steps that a user's buffer lacks as SB3 would, with γV(last state) in the reward at a time limit."""
-        for step in range(buffer.pos, self.pos):
-            self._hand_over(step, buffer)
-
-    def _hand_over(self, step: int, buffer: RolloutBuffer) -> None:
-        inputs, choices, rewards = self.situation(step), self.choices[step], self.rewards[step].copy()
-        if step in self.cut_off:
-            envs, last = self.cut_off[step]
-            rewards[envs] += self.gamma * self.evaluate(take(last, envs))
-        starts = self.dones[step - 1] if step else self.first_starts
-        values, log_probs = self.evaluate(inputs), self.policy.log_probs(self.notes["outputs"][step], choices)
-        tensors = (th.as_tensor(values).float(), th.as_tensor(log_probs))
-        buffer.add(observations_of(inputs), self.policy.unclipped(choices), rewards, starts, *tensors)
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    """A view that raises on writing, because a change to it would never reach the update."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _like_sb3(empty: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return values.reshape(empty.shape).astype(np.float32 if values.dtype.kind == "f" else values.dtype)

@@ -11,8 +11,9 @@ from gymnasium.envs.toy_text.blackjack import draw_card
 from gymnasium.vector import SyncVectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family.envs import FiniteMDPVecEnv, GymVecEnv
-from sb3_ac_family.envs.vectorized import rows_of
+from sb3_ac_family.adapters import GymVecEnv
+from sb3_ac_family.adapters.batched import rows_of
+from sb3_ac_family.envs import FiniteMDPVecEnv
 from sb3_ac_family.mdp import FiniteMDP
 from sb3_ac_family.mdp.blackjack import HANDS
 from sb3_ac_family.mdp.gymnasium_models import lists_its_transitions, transition_fields

@@ -15,6 +15,7 @@ from sb3_ac_family.maths.arrays import (
     precise,
     select,
     take,
+    written,
 )
 from sb3_ac_family.spaces.observations import Observations
 
@@ -23,7 +24,7 @@ class Trajectory:
     """Arrays of shape (steps, envs, ...), of which the first `pos` rows are filled.
 
     `choices` are what the policy drew, before any clipping. `rewards` stay as the env gave them, also at a time limit.
-    Where the note "idle" is set, a simulator only reset an env. Such a step is no transition, and counts as done.
+    `dones` marks where no return runs on: at an episode's end, where one is cut, and where the note "idle" is set.
 
     Args:
         observations: A batch like those to come, with a row for each env. If it has tensors, so has the trajectory.
@@ -31,7 +32,9 @@ class Trajectory:
     """
 
     def __init__(self, observations: Observations, choices: Array) -> None:
-        self.n_envs, self.buffer_size, self.pos, self._n_forgotten = len(choices), 0, 0, 0
+        self.n_envs, self.buffer_size, self.pos = len(choices), 0, 0
+        self._n_forgotten = 0
+        """The steps of this rollout that `drop_steps` has taken out of the arrays."""
         self.tensor_device = choices.device if isinstance(choices, th.Tensor) else None
         # One more row holds the observation that follows the last step.
         self.all_observations = copied(take(observations, None))
@@ -43,7 +46,7 @@ class Trajectory:
         self.cut_off: dict[int, tuple[Array, Observations]] = {}
         """By step, the envs whose episode was cut short there, and a batch with their last observations."""
         self.closed = False
-        """Whether it has been handed over for an update. One that a callback interrupted is filled further."""
+        """Whether it has been handed over for an update. Until then it is saved, and can be filled further."""
 
     @property
     def n_steps(self) -> int:
@@ -59,7 +62,7 @@ class Trajectory:
         """What the policy acted on."""
         return self.observations
 
-    def situation(self, step: int) -> Any:
+    def input_at(self, step: int) -> Any:
         """What the critic is given for one step."""
         return take(self.all_observations, step)
 
@@ -90,24 +93,24 @@ class Trajectory:
         self.reset()
         self.notes = {}
 
-    def restart(self) -> None:
+    def drop_steps(self) -> None:
         """Forget the steps so far, and go on from the observations that they led to."""
         following, n_steps = take(self.all_observations, self.pos), self.n_steps
         self.reset()
         self._n_forgotten = n_steps
         self.observe(following)
 
-    def contents(self, with_steps: bool) -> dict[str, Any]:
-        """What `restore` needs. That includes the notes on a step under way."""
-        if not with_steps:
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs. That includes the row of a step that has begun."""
+        if self.closed:
             return {}
         columns = {name: getattr(self, name) for name in ("all_observations", "choices", "rewards", "dones", "notes")}
         counts = {name: getattr(self, name) for name in ("pos", "_n_forgotten", "buffer_size", "cut_off")}
         return take(columns, slice(self.pos + 1)) | counts
 
-    def restore(self, contents: dict[str, Any]) -> None:
-        vars(self).update(contents)
-        if "rewards" in contents:
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "rewards" in state:
             self.resize(self.buffer_size, even_if_as_long=True)
 
     def resize(self, n_steps: int, even_if_as_long: bool = False) -> None:
@@ -124,9 +127,12 @@ class Trajectory:
             self.choices, self.rewards, self.dones, self.notes = columns
         self.buffer_size = n_steps
 
-    def close(self) -> None:
+    def trim(self) -> None:
+        """No more steps are to come."""
         self.resize(self.pos)
         self.cut_off.pop(self.pos, None)  # An error may have left a step half recorded.
+
+    def close(self) -> None:
         self.closed = True
 
     def observe(self, observations: Observations) -> None:
@@ -151,26 +157,18 @@ class Trajectory:
             envs, last = envs | earlier_envs, select(envs, last, earlier)
         self.cut_off[step] = (envs, last)
 
-    def add(self, choices: Array, rewards: Array, dones: Array, following: Observations) -> None:
-        step = self.pos
-        self.choices[step], self.rewards[step], self.dones[step] = choices, rewards, dones
-        self.pos = step + 1
+    def begin_step(self, choices: Array, ends: Array, idle: Array | None) -> None:
+        """Record the part of a step that no callback can change."""
+        self.choices[self.pos], self.dones[self.pos] = choices, ends if idle is None else ends | idle
+        if idle is not None:
+            self.note("idle", idle)
+
+    def finish_step(self, rewards: Array, following: Observations) -> None:
+        self.rewards[self.pos] = rewards
+        self.pos += 1
         self.observe(following)
 
     def successors(self, step: int) -> Observations:
         """Where a step led each env. At a time limit that is the episode's last observation, not the next's first."""
         following = take(self.all_observations, step + 1)
         return select(*self.cut_off[step], following) if step in self.cut_off else following
-
-
-def written(stored: Array, index: Any, values: Array) -> Array:
-    """`stored` with `values` at `index`, in a wider type if they need one.
-
-    A wrapper can give observations of another type than its space says, as `VecNormalize` does with booleans.
-    """
-    if isinstance(stored, th.Tensor):
-        stored = stored if stored.is_floating_point() else stored.to(th.promote_types(stored.dtype, values.dtype))
-    elif not np.can_cast(values.dtype, stored.dtype) and not (stored.dtype.kind == values.dtype.kind == "f"):
-        stored = stored.astype(np.result_type(stored, values))
-    stored[index] = values.reshape(stored[index].shape)
-    return stored

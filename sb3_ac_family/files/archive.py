@@ -22,7 +22,7 @@ from sb3_ac_family.files.pickles import Interpreter, Trusting, torch_calls
 from sb3_ac_family.files.values import Decoder, Encoder
 from sb3_ac_family.memory import memory_left
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FREE_BYTES, MOST_COMPRESSION = 2**26, 100
 """A zip may unpack to so many bytes, plus so many times its own size. `write` does not compress."""
 
@@ -55,7 +55,7 @@ class Reader:
     """An open file of any format version. `fields` holds its JSON as it is, and is empty if it has none."""
 
     def __init__(self, path: File, file: Any, trusted: bool, replacements: Mapping[str, Any]) -> None:
-        self.path, self.trusted, self._file, self._replacements = path, trusted, file, replacements
+        self.path, self.trusted, self._file, self.replacements = path, trusted, file, replacements
         self._decode = Decoder(self._array, self.trusted, replacements)
         self.fields: dict[str, Any] = {}
         self.archive: Any = None
@@ -109,8 +109,8 @@ class Reader:
             ) from error
 
     def value(self, name: str) -> Any:
-        if name in self._replacements:
-            return self._replacements[name]
+        if name in self.replacements:
+            return self.replacements[name]
         with self.reading(f"the field {name!r}"):
             return self._decode(self.fields[name], name)
 
@@ -151,7 +151,7 @@ class Reader:
                 saved = th.load(self._file, "cpu", unpickling, weights_only=False)
                 return saved["data"], saved["state_dict"]
             saved, storage = torch_calls(self.archive)
-            interpret = Interpreter(self._replacements, storage)
+            interpret = Interpreter(self.replacements, storage)
             arguments = {
                 name: None if name == "lr_schedule" else interpret(node, name) for name, node in saved["data"].items()
             }

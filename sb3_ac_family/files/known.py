@@ -57,6 +57,11 @@ MOVED = {
     "tabular.policy": "policies.tabular",
 }
 """The modules of this package that earlier files name, and where their classes are now."""
+RENAMED = {
+    ("sb3_ac_family.experience.backlog", "Backlog"): ("sb3_ac_family.experience.transition_queues", "TransitionQueues"),
+    ("sb3_ac_family.experience.steps", "Step"): ("sb3_ac_family.core.migrations", "Format2Step"),
+}
+"""The classes that format 2 files name, and what they are called now."""
 _TOKENS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
@@ -76,6 +81,7 @@ def token_of(kind: type) -> str:
 
 def find_class(module: str, name: str, bases: Bases, token: str | None = None) -> type:
     """Among the classes that this program already has. A script is `__main__` only while it is the one that runs."""
+    module, name = RENAMED.get((module, name), (module, name))
     module, namesakes = present_name(module), [kind for kind in _family(bases) if kind.__qualname__ == name]
     found = [kind for kind in namesakes if kind.__module__ == module]
     found = found or [kind for kind in namesakes if "__main__" in (module, kind.__module__) and not is_librarys(kind)]

@@ -17,11 +17,12 @@ from stable_baselines3.common.type_aliases import TrainFreq
 
 from sb3_ac_family.files import known
 from sb3_ac_family.files.pickles import Interpreter, Trusting, calls_in
-from sb3_ac_family.maths.arrays import Situations
+from sb3_ac_family.maths.arrays import PolicyInputs
 
 TYPE, PICKLE = ":type:", ":serialized:"
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
-MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Situations)}
+MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, PolicyInputs)} | {"Situations": PolicyInputs}
+"""By their tags in a file. The last is that of format 2."""
 MOST_INLINE = 16
 
 

@@ -27,9 +27,10 @@ def followed(model: Any, is_learning: bool = False) -> RawInputs | None:
     if model.env is None:
         return known
     is_settled = known is not None and known.steps is not None and steps > 0 and not is_learning
-    # A3C would have to recall its envs from the workers to ask them, so they are asked only if that can tell news.
+    # Asking each env stops A3C's workers, so it is done only if a normaliser was seen there, or nothing is known yet.
     had_any = known is not None and (known.normalizer == IN_EACH_ENV or known.obstacle is not None)
-    now = replace(raw_inputs(model.env, had_any or not is_settled), steps=steps)
+    asks = had_any or not is_settled
+    now = replace(raw_inputs(model.get_env() if asks else model.env, asks), steps=steps)
     if known is not None and known.steps == steps and now.obstacle == CLOSED:
         return known
     if is_learning or now.normalized or now.obstacle:

@@ -24,6 +24,7 @@ KEEP_OBSERVATIONS = {
     "Autoreset", "BoundedMonitor", "ClipAction", "ClipReward", "HumanRendering", "Monitor", "NormalizeReward",
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection",
     "RescaleAction", "StickyAction", "TimeLimit", "TransformAction", "TransformReward", "ActionMasker",
+    "OwnTotals", "WorkerHost",
 }  # fmt: skip
 """The wrappers of a single env that may be outside its normaliser. Another process tells only their names."""
 
@@ -193,7 +194,9 @@ def _outside(wrapper: str, normalizer: str) -> str:
 
 
 def _space(env: Any) -> spaces.Space:
-    return env.observation_space if isinstance(env, VecEnv) else env.single_observation_space
+    """That of one env. SuperSuit's vector envs have no `single_observation_space`, and give it as SB3's do."""
+    space = env.observation_space
+    return space if isinstance(env, VecEnv) else getattr(env, "single_observation_space", space)
 
 
 def _parts(space: spaces.Space) -> dict[Any, Any]:

@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import leaves
 
-Batch = Any
-"""An array with a row for each cell, or a tuple or dict of batches."""
+Column = Any
+"""An array with a row for each cell, or a tuple or dict of such arrays."""
 SAMPLE_ROWS = 50_000
 TRUTH = {"true": 1, "yes": 1, "1": 1, "1.0": 1, "false": 0, "no": 0, "0": 0, "0.0": 0}
 
@@ -48,7 +48,7 @@ def flags(column: pd.Series) -> np.ndarray:
     return truths > 0
 
 
-def batch_of(column: pd.Series) -> Batch:
+def batch_of(column: pd.Series) -> Column:
     """Cells that hold numbers, arrays, or tuples or dicts of these, or the text that `to_csv` makes of them."""
     if column.dtype.kind in "iufb":
         return _as_integers(numbers(column))
@@ -85,7 +85,7 @@ def _without_numpy(text: str) -> str:
     return text
 
 
-def _stacked(cells: list[Any]) -> Batch:
+def _stacked(cells: list[Any]) -> Column:
     first = cells[0]
     if isinstance(first, dict):
         return {key: _stacked([cell[key] for cell in cells]) for key in first}
@@ -113,7 +113,7 @@ def _as_integers(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64) if values.dtype.kind in "fb" else values
 
 
-def flat(batch: Batch) -> np.ndarray:
+def flat(batch: Column) -> np.ndarray:
     """A matrix with all the numbers of a cell in its row."""
     matrices = [part.reshape(len(part), -1) for part in leaves(batch)]
     return matrices[0] if len(matrices) == 1 else np.hstack(matrices)
@@ -124,7 +124,7 @@ def some_columns(matrix: np.ndarray, most: int) -> np.ndarray:
     return matrix[:, :: -(-matrix.shape[1] // most)]
 
 
-def each(batch: Batch, as_lists: bool = False) -> Iterator[Any]:
+def each(batch: Column, as_lists: bool = False) -> Iterator[Any]:
     """The cells of a batch. With `as_lists`, vectors are lists, which `to_csv` writes with all their digits."""
     if isinstance(batch, dict):
         return (dict(zip(batch, cell, strict=True)) for cell in each(tuple(batch.values()), as_lists))
@@ -134,7 +134,7 @@ def each(batch: Batch, as_lists: bool = False) -> Iterator[Any]:
     return iter(batch.tolist() if batch.ndim <= 1 + as_lists else batch.copy())
 
 
-def shaped(batch: Batch, space: spaces.Space) -> Batch:
+def shaped(batch: Column, space: spaces.Space) -> Column:
     """The batch, nested as `space` is. A file does not keep a tuple and a vector apart."""
     if isinstance(space, spaces.Dict):
         if not (isinstance(batch, dict) and batch.keys() >= space.spaces.keys()):

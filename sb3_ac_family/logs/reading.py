@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.logs import cells
-from sb3_ac_family.logs.cells import Batch, refuse
+from sb3_ac_family.logs.cells import Column, refuse
 from sb3_ac_family.logs.minari import from_minari
 from sb3_ac_family.logs.order import refuse_gaps
 from sb3_ac_family.maths.arrays import n_rows, take
@@ -40,7 +40,7 @@ class Log:
     """For each episode, the state whose value is to complete its return, or −1."""
     is_open: np.ndarray
     """For each episode, whether it stops before its end with nothing to complete its return."""
-    observations: Batch
+    observations: Column
     masks: np.ndarray | None
     """These two have a row for each state."""
 

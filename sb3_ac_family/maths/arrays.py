@@ -15,7 +15,7 @@ Array = Any
 """A NumPy array, or a torch tensor on any device."""
 
 
-class Situations(dict):
+class PolicyInputs(dict):
     """A batch of `observations`, with whatever else a policy acts on. Each entry has a row for each step.
 
     `forbidden` marks the options that an action mask rules out. `memory` is the hidden state before the step. Rows
@@ -24,7 +24,7 @@ class Situations(dict):
 
 
 def observations_of(inputs: Any) -> Any:
-    return inputs["observations"] if type(inputs) is Situations else inputs
+    return inputs["observations"] if type(inputs) is PolicyInputs else inputs
 
 
 def namespace(array: Array) -> Any:
@@ -128,7 +128,7 @@ def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
         return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
     if isinstance(first, dict):
         parts = {key: map_arrays(function, part, *(other[key] for other in others)) for key, part in first.items()}
-        return Situations(parts) if type(first) is Situations else parts
+        return PolicyInputs(parts) if type(first) is PolicyInputs else parts
     return function(first, *others)
 
 
@@ -159,3 +159,16 @@ def concatenate(batches: Iterable[Any]) -> Any:
 def merge_envs(steps: Any) -> Any:
     """From the shape (steps, envs, ...) to (steps × envs, ...)."""
     return map_arrays(lambda array: array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]), steps)
+
+
+def written(stored: Array, index: Any, values: Array) -> Array:
+    """`stored` with `values` at `index`, in a wider type if they need one.
+
+    A wrapper can give observations of another type than its space says, as `VecNormalize` does with booleans.
+    """
+    if isinstance(stored, th.Tensor):
+        stored = stored if stored.is_floating_point() else stored.to(th.promote_types(stored.dtype, values.dtype))
+    elif not np.can_cast(values.dtype, stored.dtype) and not (stored.dtype.kind == values.dtype.kind == "f"):
+        stored = stored.astype(np.result_type(stored, values))
+    stored[index] = values.reshape(stored[index].shape)
+    return stored

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ac_family.maths.arrays import Array, Situations, like, n_rows, on_host
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, n_rows, on_host
 
 
-def in_sequences(inputs: Situations, starts: Array, longest: int | None) -> Situations:
+def in_sequences(inputs: PolicyInputs, starts: Array, longest: int | None) -> PolicyInputs:
     """Number the sequences of rows. One begins at each of `starts`, and after `longest` steps."""
     starts, rows = on_host(starts), np.arange(len(starts))
     if longest:
         starts = (rows - np.maximum.accumulate(rows * starts)) % longest == 0
-    return Situations(inputs, sequence=like(np.cumsum(starts), inputs["memory"]))
+    return PolicyInputs(inputs, sequence=like(np.cumsum(starts), inputs["memory"]))
 
 
 class Sequences:
     """The sequences in a batch. Without memory, each row is one."""
 
     def __init__(self, inputs: Any) -> None:
-        self.are_rows, self.count = not (type(inputs) is Situations and "sequence" in inputs), n_rows(inputs)
+        self.are_rows, self.count = not (type(inputs) is PolicyInputs and "sequence" in inputs), n_rows(inputs)
         if not self.are_rows:
             self.starts = np.flatnonzero(np.diff(on_host(inputs["sequence"]), prepend=-1))
             self.lengths, self.count = np.diff(self.starts, append=self.count), len(self.starts)

@@ -33,7 +33,7 @@ def policy_table(
     if policy is None:
         return np.full((index.size, n_actions), 1 / n_actions)
     if is_model(policy):
-        return model_table(policy, index, np.arange(index.size), actions, name=name)
+        return model_table(policy, index, np.arange(index.size), actions, _known_masks(policy, index), name=name)
     if callable(policy):
         return _tabulate(policy, index, actions, name)
     table = as_numbers(policy, name)
@@ -45,6 +45,14 @@ def policy_table(
         f"{name} has shape {table.shape}. Give probabilities of shape {(*index.shape, n_actions)}, "
         f"actions of shape {index.shape}, or a function of one observation."
     )
+
+
+def _known_masks(model: Any, index: ObservationIndex) -> np.ndarray | None:
+    """The masks that a model has met. Elsewhere nothing is forbidden yet, and the env's masks rescale the table."""
+    seen = getattr(model.policy, "seen_masks", None)
+    if seen is None or seen.varies.any():
+        return None
+    return seen.table if len(seen.table) == index.size else np.ones((index.size, seen.table.shape[1]), bool)
 
 
 def is_model(policy: Any) -> bool:

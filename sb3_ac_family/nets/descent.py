@@ -95,6 +95,10 @@ class NumpyAdam:
         flat = {"step": th.zeros(len(sizes)), "exp_avg": th.zeros(sum(sizes)), "exp_avg_sq": th.zeros(sum(sizes))}
         self._is_shared = parameters[0].is_shared()
         for key, tensor in flat.items():
+            first = optimizer.state[parameters[0]].get(key)
+            if self._is_shared and th.is_tensor(first) and first.untyped_storage().nbytes() == tensor.nbytes:
+                flat[key] = first.as_strided(tensor.shape, (1,), 0)  # Another process has moved it, and uses it too.
+                continue
             if self._is_shared:
                 tensor.share_memory_()
             for parameter, piece in zip(parameters, tensor if key == "step" else tensor.split(sizes), strict=True):

@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ac_family.maths.arrays import Array, dot, precise
+from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap
 from sb3_ac_family.maths.distributions import Distribution, Metric
+from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.memory import require_memory
 from sb3_ac_family.nets.layers import Append, Layer, Linear
 from sb3_ac_family.nets.network import Linearization, Network
+from sb3_ac_family.spaces.observations import Observations
+
+MEASURED_ROWS = 4096
+"""In a batch of twice as many states or more, about so many measure a step's KL divergence."""
 
 
 class Fisher:
@@ -39,6 +44,50 @@ class Fisher:
             return 0.0
         total = sum(dot(precise(change), precise(weighted)) for _, change, weighted in self._changes(step / size))
         return max(total * size**2 / (2 * self._n_states), 0.0)
+
+
+class SampledFisher:
+    """F on one state in `factor`, to solve with. A step is measured on other states, since its own understate it."""
+
+    def __init__(
+        self,
+        actor: Network,
+        states: Observations,
+        π: Linearization,
+        distribution: Distribution,
+        damping: Array,
+        factor: int,
+        rng: np.random.Generator,
+    ) -> None:
+        def sample(factor: int) -> tuple[Observations, Linearization]:
+            if factor <= 1:
+                return states, π
+            sequences = Sequences(states)
+            chosen = take(states, sequences.rows(rng.permutation(sequences.count)[::factor]))
+            return chosen, actor.linearize(chosen)
+
+        self._actor, self._distribution, self.damping = actor, distribution, damping
+        self._states, self._measured = sample(len(π.outputs) // MEASURED_ROWS)
+        solved = sample(factor)[1]
+        self._F, self._samples_differ = Fisher(solved, distribution), solved is not self._measured
+
+    def damped_product(self, v: Array) -> Array:
+        return self._F.product(v) + self.damping * v
+
+    def assess(self, x: Array, g: Array) -> tuple[float, float]:
+        """xᵀFx, and the relative residual of x as a solution of (F + damping) x = g."""
+        Fx = self._F.product(x)
+        if self._samples_differ:
+            xFx = 2 * Fisher(self._measured, self._distribution).predicted_kl(x)
+        else:
+            xFx = max(dot(precise(x), precise(Fx)), 0.0)
+        return xFx, norm(g - Fx - self.damping * x) / norm(precise(g)) if xFx > 0 else 0.0
+
+    def measured_kl(self) -> float:
+        """The mean KL divergence from the policy that F was made of to the actor as it is now."""
+        with np.errstate(all="ignore"):
+            old, new = self._measured.outputs, self._actor(self._states)
+            return float(self._distribution.kl(precise(old), precise(new)).mean())
 
 
 def kronecker_preconditioner(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, Situations, like, map_arrays, namespace, to_numpy
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, map_arrays, namespace, to_numpy
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.in_numpy import NumpyLinearization, NumpyNetwork
 from sb3_ac_family.nets.layers import Layer, column_sums
@@ -73,7 +73,7 @@ class Recurrence:
         """The network's outputs at the step that led to `state`."""
         return self.top(state[:, -2 * self.width : -self.width])
 
-    def __call__(self, inputs: Situations) -> Array:
+    def __call__(self, inputs: PolicyInputs) -> Array:
         sequences = Sequences(inputs)
         if sequences.are_rows:
             return self.outputs(self.advance(inputs["observations"], inputs["memory"]))
@@ -97,18 +97,18 @@ class NumpyLstmNetwork(Network):
     def chunk_rows(self, inputs: Any) -> int:
         return min(CHUNK_ROWS, self.most_rows)
 
-    def compute(self, inputs: Situations) -> np.ndarray:
+    def compute(self, inputs: PolicyInputs) -> np.ndarray:
         assert self.recurrence
         return self.recurrence(inputs)
 
-    def differentiate(self, inputs: Situations) -> "LstmLinearization":
+    def differentiate(self, inputs: PolicyInputs) -> "LstmLinearization":
         return LstmLinearization(self, inputs)
 
 
 class LstmLinearization(Linearization):
     """Backpropagation through time, and its transpose. Within it, rows are in the order of time."""
 
-    def __init__(self, network: NumpyLstmNetwork, inputs: Situations) -> None:
+    def __init__(self, network: NumpyLstmNetwork, inputs: PolicyInputs) -> None:
         recurrence, sequences = network.recurrence, Sequences(inputs)
         assert recurrence
         self._network, n = network, recurrence.width

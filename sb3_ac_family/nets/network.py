@@ -12,7 +12,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, Situations, concatenate, n_rows, take
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, concatenate, n_rows, take
 from sb3_ac_family.maths.sequences import Sequences
 
 CHUNK_FEATURES, KEPT_FEATURES = 2**24, 2**26
@@ -48,7 +48,7 @@ class Linearization(ABC):
 class Network(ABC):
     """Maps a batch of inputs to outputs of shape (rows, width). θ is `parameters`, laid end to end.
 
-    The inputs may be `Situations`. Then an actor's outputs are those among the allowed actions, and a network with
+    The inputs may be `PolicyInputs`. Then an actor's outputs are those among the allowed actions, and a network with
     memory runs through each sequence from the hidden state of its first row.
     """
 
@@ -80,19 +80,19 @@ class Network(ABC):
 
     def evaluate(self, inputs: Any) -> Array:
         """The outputs, in one pass."""
-        if type(inputs) is not Situations:
+        if type(inputs) is not PolicyInputs:
             return self.compute(inputs)
         return self._allowed(self.compute(inputs if self.recurrence else inputs["observations"]), inputs)
 
     def linearize_whole(self, inputs: Any) -> Linearization:
-        if type(inputs) is not Situations:
+        if type(inputs) is not PolicyInputs:
             return self.differentiate(inputs)
         # J needs no change: a distribution's derivatives are exactly 0 at the outputs that a mask has fixed.
         linearization = self.differentiate(inputs if self.recurrence else inputs["observations"])
         linearization.outputs = self._allowed(linearization.outputs, inputs)
         return linearization
 
-    def _allowed(self, outputs: Array, inputs: Situations) -> Array:
+    def _allowed(self, outputs: Array, inputs: PolicyInputs) -> Array:
         return (
             self.restrict(outputs, self.own(inputs["forbidden"]))
             if self.restrict and "forbidden" in inputs

@@ -2,22 +2,26 @@
 
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common import callbacks as sb3
 
-KNOWN_PACKAGES = ("stable_baselines3", "sb3_contrib", "rl_zoo3", "sb3_ac_family")
-"""Their callbacks change nothing that a worker reads, and do not take a column of the steps for an env."""
-CHILDREN = ("callback", "callback_on_new_best")
+from sb3_ac_family.adapters.evaluations import callbacks_in
+
+WATCHERS: set[type] = {
+    sb3.CallbackList, sb3.CheckpointCallback, sb3.EvalCallback, sb3.EveryNTimesteps, sb3.LogEveryNTimesteps,
+    sb3.ProgressBarCallback, sb3.StopTrainingOnMaxEpisodes, sb3.StopTrainingOnNoModelImprovement,
+    sb3.StopTrainingOnRewardThreshold, MaskableEvalCallback,
+}  # fmt: skip
+"""These classes, but not their subclasses, change nothing that workers read, and do not take column i for env i."""
 
 
 def unknown_callback(callback: Any) -> str | None:
     """The name of a callback or function within `callback` that might do anything, if there is one."""
-    if callback is None or getattr(callback, "only_watches", False):
-        return None
-    code = type(callback) if isinstance(callback, BaseCallback) else callback
-    if str(getattr(code, "__module__", "")).partition(".")[0] not in KNOWN_PACKAGES:
-        return getattr(code, "__name__", type(code).__name__)
-    if not isinstance(callback, BaseCallback):
-        return None
-    replaced_methods = [value for name, value in vars(callback).items() if callable(getattr(code, name, None))]
-    children = [*getattr(callback, "callbacks", ()), *(getattr(callback, name, None) for name in CHILDREN)]
-    return next(filter(None, map(unknown_callback, children + replaced_methods)), None)
+    for own in callbacks_in(callback):
+        if type(own) is sb3.ConvertCallback or getattr(own, "only_watches", False):
+            continue
+        if type(getattr(own, "__self__", None)) is sb3.LogEveryNTimesteps:  # It is called through its own method.
+            continue
+        if type(own) not in WATCHERS or any(callable(getattr(type(own), name, None)) for name in vars(own)):
+            return getattr(own, "__name__", type(own).__name__)
+    return None

@@ -7,18 +7,18 @@ import torch as th
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch.optim import Optimizer
 
-from sb3_ac_family.parallel.processes import CannotFork
+from sb3_ac_family.parallel.processes import MustTakeTurns
 
 
 def make_shareable(optimizer: Optimizer) -> None:
-    """Create the state that torch would create at the first step, or raise `CannotFork` and change nothing."""
+    """Create the state that torch would create at the first step, or raise `MustTakeTurns` and change nothing."""
     try:
         ready = _ready_copy(optimizer)
         is_shareable = _is_copied_whole(optimizer, ready) and _steps_alike(copy.deepcopy(ready), optimizer)
     except Exception as error:
-        raise CannotFork(f"a copy of the optimiser {type(optimizer).__name__} cannot step ({error})") from error
+        raise MustTakeTurns(f"a copy of the optimiser {type(optimizer).__name__} cannot step ({error})") from error
     if not is_shareable:
-        raise CannotFork(f"the optimiser {type(optimizer).__name__} has hooks or state that processes cannot share")
+        raise MustTakeTurns(f"the optimiser {type(optimizer).__name__} has hooks or state that processes cannot share")
     for own, twin in zip(_parameters(optimizer), _parameters(ready), strict=True):
         if not optimizer.state.get(own) and ready.state.get(twin):
             optimizer.state[own] = ready.state[twin]
@@ -48,7 +48,7 @@ def _steps_alike(ready: Optimizer, optimizer: Optimizer) -> bool:
     reference, before = copy.deepcopy(optimizer), _layout(ready)
     for twin in (ready, reference):
         _step(twin, _parameters(twin), 1.0)
-    # An average that starts at 1, as RMSpropTFLike's does, has decayed by a hundredth in the step of nothing.
+    # The tolerance is for RMSpropTFLike, whose average starts at 1 and decays by 1% in the step with no gradient.
     pairs = zip(_parameters(ready), _parameters(reference), strict=True)
     return _layout(ready) == before and all(th.allclose(a, b, rtol=0.01, atol=0) for a, b in pairs)
 

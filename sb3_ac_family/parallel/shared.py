@@ -1,9 +1,9 @@
 """The policy and optimiser state that all workers write to, without locks."""
 
 import copy
-import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch as th
@@ -13,7 +13,7 @@ from sb3_ac_family.policies.actor_critic import MlpPolicy
 
 
 class SharedState:
-    """A copy of the policy `source` in shared memory, with its optimiser's state. Make it before forking."""
+    """A copy of the policy `source` in shared memory, with its optimiser's state."""
 
     def __init__(self, source: MlpPolicy, n_workers: int) -> None:
         make_shareable(source.optimizer)
@@ -23,12 +23,16 @@ class SharedState:
         networks = self.policy.networks()
         if networks.in_numpy:  # This moves Adam's state, which must happen once and not in each worker.
             networks.descent(self.policy.optimizer, networks.actor, networks.critic).numpy_adam()
-        self._weights = [(a.numpy(), b.numpy()) for a, b in zip(_weights(source), _weights(self.policy), strict=True)]
         self._first_steps = [float(count) for count in _step_counts(source)]
         # A slot for each worker: with one writer, a count needs no lock and loses no increment.
-        self.updates = np.frombuffer(multiprocessing.RawArray("q", n_workers), np.int64)
-        self.n_started = multiprocessing.Value("q")
+        self.n_updates = th.zeros(n_workers, dtype=th.int64).share_memory_()
+        self.n_started = th.zeros((), dtype=th.int64).share_memory_()
         """The rollouts that the workers have begun."""
+
+    @cached_property
+    def _weights(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Views, which a pickle would turn into copies. So each process makes its own."""
+        return [(a.numpy(), b.numpy()) for a, b in zip(_weights(self._source), _weights(self.policy), strict=True)]
 
     def pull_weights(self) -> None:
         """Copy the shared weights into this process's `source`."""
@@ -47,7 +51,7 @@ class SharedState:
 
     def pull_everything(self) -> int:
         """Copy the optimiser's state too. Returns the number of updates that are in it."""
-        n_updates = int(self.updates.sum())
+        n_updates = int(self.n_updates.sum())
         self.pull_weights()
         for own, shared in zip(_optimizer_state(self._source), _optimizer_state(self.policy), strict=True):
             own.copy_(shared)

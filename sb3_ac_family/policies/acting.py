@@ -1,28 +1,25 @@
 """From an actor's outputs to the env's actions, with masks and with memory."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch as th
 
-from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.maths.arrays import Array, namespace, on_host, sigmoid, to_numpy
 from sb3_ac_family.maths.distributions import Categorical, Distribution
 from sb3_ac_family.policies.base import NetworkPolicy
 from sb3_ac_family.policies.distributions import log_bin_mass
-from sb3_ac_family.policies.masks import SeenMasks
-from sb3_ac_family.spaces.masks import MaskLayout
+from sb3_ac_family.policies.masks import RemembersMasks
 from sb3_ac_family.spaces.observations import Observations
 
 
-class ActingPolicy(NetworkPolicy):
+class ActingPolicy(RemembersMasks, NetworkPolicy):
     """A policy whose network `actor` outputs the parameters of a distribution of choices."""
 
     memory_size = 0
     """The numbers in each env's hidden state."""
-    seen_masks: SeenMasks | None = None
-    """None unless the policy has learned with masks."""
 
     @property
     def distribution(self) -> Distribution:
@@ -52,6 +49,14 @@ class ActingPolicy(NetworkPolicy):
 
     # Acting outside `learn`
 
+    @property
+    def _lock(self) -> Any:
+        """SB3's distribution holds the parameters of its last call, so threads must take turns with it."""
+        return vars(self).setdefault("_predicting", threading.RLock())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_predicting"}
+
     def predict(
         self,
         observation: Any,
@@ -62,7 +67,8 @@ class ActingPolicy(NetworkPolicy):
     ) -> tuple[np.ndarray, Any]:
         """As SB3's, among the actions that `action_masks` allows."""
         if action_masks is None and not (self.seen_masks or self.memory_size):
-            return super().predict(observation, state, episode_start, deterministic)
+            with self._lock:
+                return super().predict(observation, state, episode_start, deterministic)
         outputs, state, is_batch = self._allowed_outputs(observation, state, episode_start, action_masks)
         # As in SB3, the draws follow torch's generator.
         rng = None if deterministic else np.random.default_rng(int(th.randint(2**62, ())))
@@ -87,33 +93,27 @@ class ActingPolicy(NetworkPolicy):
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")
         tensors, is_batch = self.obs_to_tensor(observation)
-        outputs, state = self._outputs_for(tensors, state, episode_start)
-        if masks is None and self.seen_masks:
-            masks = attached_masks(observation)
-        if masks is not None:
-            layout = MaskLayout(self.action_space)
-            masks = layout.rows(on_host(masks), len(outputs))
-            layout.require_options(masks, lambda row: f"for observation {row} of those given")
-        elif self.seen_masks:
-            masks = self.seen_masks.recall(on_host(tensors), len(outputs))
+        with self._lock:
+            outputs, state = self._outputs_for(tensors, state, episode_start)
+        masks = self.masks_for(observation, masks, len(outputs), lambda row: f"for observation {row} of those given")
         return outputs if masks is None else self.distribution.restricted(outputs, ~masks), state, is_batch
 
     def _outputs_for(self, tensors: Any, state: Any, episode_start: Any) -> tuple[np.ndarray, Any]:
         actor = self.networks().actor
         return to_numpy(actor(actor.own(tensors))), state
 
-    # What it has seen of masks goes wherever its weights go.
+    # Remembering masks
 
-    def note_masks(self, observations: Observations, masks: Array | None) -> None:
-        """None in place of the masks says only that there were some."""
-        seen = self.seen_masks = self.seen_masks or SeenMasks(self.observation_space, self.action_space)
-        if masks is not None and len(seen.table):
-            seen.add(seen.index.cells(on_host(observations)), on_host(masks))
+    def _cells(self, encoded: Observations) -> np.ndarray:
+        assert self.seen_masks
+        return self.seen_masks.index.cells(on_host(encoded))
+
+    def _recallable(self, observation: Any) -> Any:
+        return self.encode(on_host(observation))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         entries = super().state_dict(*args, **kwargs)
-        if self.seen_masks:
-            entries[kwargs.get("prefix", "") + "seen_masks"] = self.seen_masks.as_tensor()
+        entries.update(self._masks_entry(kwargs.get("prefix", "")))
         return entries
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +121,7 @@ class ActingPolicy(NetworkPolicy):
         table = entries.pop("seen_masks", None)
         result = super().load_state_dict(entries, *args, **kwargs)
         if table is not None:
-            self.seen_masks = SeenMasks(self.observation_space, self.action_space)
-            self.seen_masks.restore(table)
+            self._take_masks_entry(table)
         elif "action_net.weight" in entries:
             self.seen_masks = None
         return result

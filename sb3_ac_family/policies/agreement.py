@@ -15,7 +15,7 @@ OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_t
 
 def require_one_function(policy: Any, observations: Any) -> None:
     """Refuse a policy whose methods disagree with the distribution that is trained, on a batch from the env."""
-    if not any(map(policy.overrides, INNER_METHODS + OUTER_METHODS)):
+    if observations is None or not any(map(policy.overrides, INNER_METHODS + OUTER_METHODS)):
         return
     policy.networks()  # A policy with memory refuses any override here.
     policy.set_training_mode(False)

@@ -1,6 +1,7 @@
 """sb3-contrib's recurrent policies, with networks that run through time."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import torch as th
 from sb3_contrib.common.recurrent import policies as contrib
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Situations, n_rows, to_numpy
+from sb3_ac_family.maths.arrays import PolicyInputs, n_rows, to_numpy
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.lstm import Memory
 from sb3_ac_family.policies.actor_critic import MlpPolicy, extended
@@ -27,12 +28,11 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
     Each network has an LSTM between its features and its hidden layers. The policy's memory is their states in a row.
     """
 
-    _forgotten_state: Any = None
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.use_sde or any(map(self.lstm_kwargs.get, ("bidirectional", "proj_size", "batch_first"))):
             raise ValueError("A policy with memory takes no use_sde, and no bidirectional, proj_size or batch_first")
+        self._kept_states: dict[int, Any] = {}
         lstm = self.lstm_actor
         self._lstms: dict[str, Any] = {"actor": "lstm_actor"} | ({"critic": "lstm_critic"} if self.lstm_critic else {})
         if "action_critic" in self.branches():
@@ -62,7 +62,7 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
         # As in sb3-contrib, a critic does not train the LSTM that it shares.
         reader = top if owner == name else lambda latent: top(latent.detach())
         memory = Memory(features, getattr(self, self._lstms[owner]), slice(first, first + self._state_size), reader)
-        example = Situations(observations=plan.example, memory=np.zeros((1, self.memory_size), np.float32))
+        example = PolicyInputs(observations=plan.example, memory=np.zeros((1, self.memory_size), np.float32))
         return replace(plan, example=example, memory=memory)
 
     def _computes_as_planned(self) -> bool:
@@ -110,11 +110,12 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
         """As sb3-contrib's, and with `action_masks`."""
         # sb3-contrib's maskable evaluate_policy never hands the state back, so it is kept for such a caller.
         is_forgetful = state is None and episode_start is not None and action_masks is not None
-        kept = self._forgotten_state
+        kept = self._kept_states.pop(thread := threading.get_ident(), None)
         if is_forgetful and kept is not None and kept[0].shape[1] == np.size(episode_start):
             state = kept
         actions, state = super().predict(observation, state, episode_start, deterministic, action_masks)
-        self._forgotten_state = state if is_forgetful else None
+        if is_forgetful:
+            self._kept_states[thread] = state
         return actions, state
 
     def _run_every_network(self, observations: Any) -> None:

@@ -7,6 +7,7 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.utils import ConstantSchedule, get_device
 
 from sb3_ac_family.files import archive
+from sb3_ac_family.files.generators import global_draws_kept
 
 
 class SavesSafely(BaseModel):
@@ -32,6 +33,7 @@ class SavesSafely(BaseModel):
         with archive.read(path, "", trusted, custom_objects) as file:
             arguments, weights = map(file.value, ("arguments", "state_dict")) if file.fields else file.pickled_policy()
         arguments |= {"lr_schedule": ConstantSchedule(0.0)} if "lr_schedule" in arguments else {}
-        policy = cls(**cls.earlier_defaults | arguments)
+        with global_draws_kept():  # The first weights are drawn only to be replaced.
+            policy = cls(**cls.earlier_defaults | arguments)
         policy.load_state_dict(weights)
         return policy.to(get_device(device))

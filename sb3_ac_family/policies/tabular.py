@@ -8,14 +8,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ac_family.experience.masks import attached_masks
-from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.memory import require_memory
-from sb3_ac_family.policies.masks import SeenMasks
+from sb3_ac_family.policies.masks import RemembersMasks
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
-from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.tables.averages import Averages
 
 MAX_TABLE_ENTRIES = 20_000_000
@@ -23,7 +20,7 @@ EXPLORE = 2.0**60
 """Uniform noise times this outweighs the 1 that `pick` adds to the best actions, so the noise alone decides."""
 
 
-class TabularPolicy(BasePolicy, SavesSafely):
+class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
     """Follows a given table of probabilities, or else is ε-greedy in Q. The algorithms choose its arguments.
 
     Args:
@@ -37,8 +34,7 @@ class TabularPolicy(BasePolicy, SavesSafely):
     action_space: spaces.Discrete
     epsilon: th.Tensor
     last_masks: th.Tensor
-    seen_masks: SeenMasks | None = None
-    """None unless the policy has learned with masks."""
+    most_mask_entries = MAX_TABLE_ENTRIES
 
     def __init__(
         self,
@@ -58,7 +54,6 @@ class TabularPolicy(BasePolicy, SavesSafely):
         self.register_buffer("epsilon", th.zeros((), dtype=th.float64))
         # What the env last allowed in each state, for the updates and the results, which have no mask at hand.
         self.register_buffer("last_masks", th.ones((self.index.size, self.n_actions), dtype=th.bool))
-        self.rng = np.random.default_rng()
 
     def best(self, states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """For each state and action, whether it is among the best of the allowed ones."""
@@ -106,21 +101,16 @@ class TabularPolicy(BasePolicy, SavesSafely):
                 f"{next(self.index.each(states[:1]))!r}, but the target policy may. Give it a probability above 0."
             )
 
-    def checked_masks(self, masks: Any, states: np.ndarray) -> np.ndarray:
-        """Action masks as booleans, with a row for each state."""
-        layout = MaskLayout(self.action_space)
-        masks = layout.rows(on_host(masks), len(states))
-        layout.require_options(masks, lambda row: f"for the observation {next(self.index.each(states[[row]]))!r}")
-        return masks
+    def _cells(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded
 
-    def note_masks(self, states: np.ndarray, masks: np.ndarray) -> None:
-        self.last_masks.numpy()[states] = masks
-        if self.seen_masks is None:
-            self.seen_masks = self._no_masks_seen()
-        self.seen_masks.add(states, masks)
+    def note_masks(self, encoded: np.ndarray, masks: np.ndarray | None) -> None:
+        self.last_masks.numpy()[encoded] = masks
+        super().note_masks(encoded, masks)
 
-    def _no_masks_seen(self) -> SeenMasks:
-        return SeenMasks(self.observation_space, self.action_space, MAX_TABLE_ENTRIES)
+    def forget_masks(self) -> None:
+        super().forget_masks()
+        self.last_masks.fill_(True)
 
     def action_probabilities(self, observation: Any, action_masks: Any = None, greedy: bool = False) -> np.ndarray:
         """The chance of each action, for one observation or a batch. With `greedy`, leave ε out."""
@@ -128,11 +118,12 @@ class TabularPolicy(BasePolicy, SavesSafely):
         is_batch = self.index.is_batch(observation)
         if len(states) != 1 and not is_batch:
             raise ValueError(f"The observation {observation!r} is not in the space {self.observation_space}.")
-        if action_masks is None and self.seen_masks:
-            action_masks = attached_masks(observation)
-        masks = None if action_masks is None else self.checked_masks(action_masks, states)
-        if masks is None and self.seen_masks:
-            masks = self.seen_masks.recall(observation, len(states))
+        masks = self.masks_for(
+            observation,
+            action_masks,
+            len(states),
+            lambda row: f"for the observation {next(self.index.each(states[[row]]))!r}",
+        )
         rows = self.greedy(states, masks) if greedy and self.given is None else self.probabilities(states, masks)
         return rows if is_batch else rows[0]
 
@@ -148,7 +139,10 @@ class TabularPolicy(BasePolicy, SavesSafely):
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("Gymnasium's reset() returns (observation, info): pass predict the observation alone.")
         rows = self.action_probabilities(observation, action_masks, greedy=deterministic)
-        choices = rows.argmax(axis=-1) if deterministic else draw(rows, self.rng)
+        # As in SB3, the draws follow torch's generator. Learning never draws from it, so `predict` changes no run.
+        choices = (
+            rows.argmax(axis=-1) if deterministic else draw(rows, np.random.default_rng(int(th.randint(2**62, ()))))
+        )
         return choices + self.action_space.start, state
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
@@ -168,8 +162,7 @@ class TabularPolicy(BasePolicy, SavesSafely):
         for name, table in self.tables.items():
             if (tails := table.tails.merged()).size:
                 entries[f"{prefix}{name}.tails"] = th.from_numpy(tails)
-        if self.seen_masks:
-            entries[f"{prefix}seen_masks"] = self.seen_masks.as_tensor()
+        entries.update(self._masks_entry(prefix))
         return entries
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -184,9 +177,16 @@ class TabularPolicy(BasePolicy, SavesSafely):
         if seen is None and "last_masks" in entries:
             seen, self.seen_masks = self._masks_of_earlier_file(), None
         if seen is not None:
-            self.seen_masks = self._no_masks_seen()
-            self.seen_masks.restore(seen)
+            self._take_masks_entry(seen)
         return result
+
+    def state(self) -> dict[str, Any]:
+        """The tails before they are merged, since merging them earlier or later changes the rounding."""
+        return {name: vars(table.tails) for name, table in self.tables.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, tails in state.items():
+            vars(self.tables[name].tails).update(tails)
 
     def _masks_of_earlier_file(self) -> th.Tensor | None:
         """Such a file has only the last masks, which allow everything also in a state that was never met."""

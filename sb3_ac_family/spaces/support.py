@@ -5,6 +5,7 @@ from gymnasium import spaces
 from sb3_ac_family.spaces.observations import parts_of
 
 Kinds = tuple[type[spaces.Space], ...]
+SIMPLE_SPACES: Kinds = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def require_actions(owner: str, space: spaces.Space, kinds: Kinds) -> None:

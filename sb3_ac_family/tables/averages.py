@@ -10,9 +10,9 @@ from sb3_ac_family.experience.episodes import Visits
 from sb3_ac_family.maths.arrays import take
 from sb3_ac_family.maths.importance import following
 from sb3_ac_family.maths.returns import discounted_sum
-from sb3_ac_family.tables.ledger import Ledger
+from sb3_ac_family.tables.censoring import Censoring
 from sb3_ac_family.tables.tails import Tail, Tails
-from sb3_ac_family.tables.transitions import Transitions
+from sb3_ac_family.tables.transitions import TransitionCounts
 
 StepSize = Callable[[np.ndarray], np.ndarray]
 """α as a function of n, the number of returns that an entry has seen, this one included."""
@@ -40,7 +40,7 @@ class Averages(th.nn.Module):
         super().__init__()
         self.weighted, self.with_errors = weighted, with_errors
         self.tails = Tails(size * with_errors)
-        self.transitions = Transitions(size)
+        self.transitions = TransitionCounts(size)
         """Filled only in Q, by off-policy prediction."""
         self.n_changes = 0
         shapes = {
@@ -50,7 +50,7 @@ class Averages(th.nn.Module):
             "moments": (3, size * with_errors),
         }
         if with_errors:
-            shapes |= {"cubes": (4, size), "start_share": (size,), "tally": (len(Ledger._fields),), "guarded": (1,)}
+            shapes |= {"cubes": (4, size), "start_share": (size,), "tally": (len(Censoring._fields),), "guarded": (1,)}
         for name, shape in shapes.items():
             self.register_buffer(name, th.from_numpy(np.zeros(shape)))
         if with_errors and weighted:
@@ -135,12 +135,12 @@ class Averages(th.nn.Module):
         self.n_changes += 1
 
     @property
-    def ledger(self) -> Ledger:
-        return Ledger(*self["tally"].tolist())
+    def censoring(self) -> Censoring:
+        return Censoring(*self["tally"].tolist())
 
     def note(self, **changes: float) -> None:
-        """Change these fields of the ledger."""
-        self["tally"][:] = self.ledger._replace(**changes)
+        """Change these fields of `censoring`."""
+        self["tally"][:] = self.censoring._replace(**changes)
         self.n_changes += 1
 
     def effective_sample_sizes(self) -> np.ndarray:

@@ -53,7 +53,7 @@ def estimate(v: Averages, q: Averages, widening: dict[str, np.ndarray]) -> dict[
     n_learned = v.effective_sample_sizes().max()  # At least. Files of the first release do not say.
     sound = {
         name: enough[name]
-        & _is_unbiased(table, values[name], own[name], v.ledger.unfair_shares(table["count"], n_learned))
+        & _is_unbiased(table, values[name], own[name], v.censoring.unfair_shares(table["count"], n_learned))
         for name, table in tables.items()
     }
     # A last state without an error of its own may be off by the whole range of the values, and may weigh only little.

@@ -17,7 +17,7 @@ MOST_MISSED = 10
 """An action that should have come this often, and never has, is one that the behaviour does not take."""
 
 
-class Transitions(th.nn.Module):
+class TransitionCounts(th.nn.Module):
     """Counts the states that followed each pair of a state and an action. It is saved once it has seen a step."""
 
     def __init__(self, n_pairs: int) -> None:

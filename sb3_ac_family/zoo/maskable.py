@@ -8,25 +8,34 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_ac_family.experience.masks import attached_masks, with_masks
-from sb3_ac_family.spaces.masks import MaskLayout
+from sb3_ac_family.adapters.choice import adapter_for
+from sb3_ac_family.adapters.evaluations import evaluations_adapted
+from sb3_ac_family.adapters.masks import attached_masks
 
 
 class MasksByMethod(VecEnvWrapper):
-    """Answers `action_masks()` with the env's masks of either kind. Where there are none, everything is allowed."""
+    """Answers `action_masks()` with the masks, of either kind, of an env that has just been reset.
+
+    Where there is none, everything is allowed.
+    """
 
     def __init__(self, venv: VecEnv) -> None:
-        super().__init__(with_masks(venv))
-        self.latest_observations: Any = None
+        super().__init__(venv)
+        self._adapter = adapter_for(venv)
+        self._from_infos = self._adapter.first_masks()
 
     def reset(self) -> VecEnvObs:
-        self.latest_observations = self.venv.reset()
-        return self.latest_observations
+        observations = self.venv.reset()
+        self._from_infos = self._adapter.first_masks()
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        step = self.venv.step_wait()
-        self.latest_observations = step[0]
-        return step
+        step: Any = self._adapter.advance(self._actions, read_masks=True)
+        self._from_infos = step.masks
+        return step.observations, step.rewards, step.starts, step.infos()
 
     def has_attr(self, attr_name: str) -> bool:
         return attr_name == "action_masks" or self.venv.has_attr(attr_name)
@@ -34,10 +43,10 @@ class MasksByMethod(VecEnvWrapper):
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         if method_name != "action_masks":
             return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
-        layout = MaskLayout(self.action_space)
-        if (masks := attached_masks(self.latest_observations)) is None:
+        layout: Any = self._adapter.mask_layout
+        if (masks := self._adapter.present_masks(self._from_infos)) is None:
             masks = np.ones((self.num_envs, layout.width), bool)
-        # With no action allowed, sb3-contrib would draw among the forbidden ones.
+        # sb3-contrib would draw among the forbidden actions.
         layout.require_options(masks, lambda env: f"in env {env}")
         return [masks[index] for index in self._get_indices(indices)]
 
@@ -45,15 +54,27 @@ class MasksByMethod(VecEnvWrapper):
 class MaskablePPO(sb3_contrib.MaskablePPO):
     """It learns as sb3-contrib's class does, and that class loads its files."""
 
-    @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        env = sb3_contrib.MaskablePPO._wrap_env(env, verbose, monitor_wrapper)
-        return env if isinstance(env, MasksByMethod) else MasksByMethod(env)
+    # Beside `env` and not around it, since `EvalCallback` needs the same wrappers on its env as on that one.
+    _masked_env: MasksByMethod | None = None
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if isinstance(self.env, MasksByMethod) and self.env.latest_observations is None:
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> tuple[int, BaseCallback]:
+        assert self.env is not None
+        if reset_num_timesteps or self._masked_env is None or self._masked_env.venv is not self.env:
             self._last_obs = None  # Its masks are unknown, so SB3 is made to reset the env.
-        return super()._setup_learn(*args, **kwargs)
+        resets = self._last_obs is None
+        answer = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        if resets:
+            self._masked_env = MasksByMethod(self.env)
+        return answer
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> bool:
+        with evaluations_adapted(callback, env):
+            return super().collect_rollouts(self._masked_env or env, callback, *args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_masked_env"]
 
     def predict(
         self,

@@ -11,18 +11,21 @@ from typing import Any
 import gymnasium as gym
 import rl_zoo3
 import yaml
+from rl_zoo3.callbacks import SaveVecNormalizeCallback, TrialEvalCallback
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_wrapper_class
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ac_family.adapters import with_masks
+from sb3_ac_family.algorithms import A3C
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.envs.time_limit import limited_for_evaluation
-from sb3_ac_family.experience.masks import with_masks
 from sb3_ac_family.files.archive import TrustedPath
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
+from sb3_ac_family.parallel.callbacks import WATCHERS
+from sb3_ac_family.parallel.envs import make_envs
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_observations
-from sb3_ac_family.zoo.maskable import MaskablePPO, MasksByMethod
 from sb3_ac_family.zoo.tuning import run_trial
 from sb3_ac_family.zoo.values import NumberLoader
 
@@ -39,6 +42,7 @@ def install() -> None:
     originals = [getattr(owner, wrapper.__name__) for owner, wrapper in places]
     for (owner, wrapper), original in zip(places, originals, strict=True):
         setattr(owner, wrapper.__name__, _around(original, wrapper))
+    WATCHERS.update([SaveVecNormalizeCallback, TrialEvalCallback])
 
 
 def _around(original: Original, wrapper: Original) -> Original:
@@ -121,16 +125,26 @@ def objective(original: Original, manager: Any, trial: Any) -> float:
 
 def create_envs(original: Original, manager: Any, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
     """Give the evaluation env a time limit, without which a policy that loops would never be done."""
-    if not (eval_env and hasattr(manager, "sb3_ac_entry")):
+    if not hasattr(manager, "sb3_ac_entry"):
         return original(manager, n_envs, eval_env, no_log)
+    if not eval_env:
+        return original(_for_a3c(manager), n_envs, eval_env, no_log)
     if not manager.is_atari(manager.env_name.gym_id):  # Atari's limit is in the emulator.
         wrap, manager = manager.env_wrapper or (lambda env: env), copy(manager)
         # After the entry's wrappers, so that a limit among those is the one that holds.
         manager.env_wrapper = lambda env: limited_for_evaluation(wrap(env))
     env = original(manager, n_envs, eval_env, no_log)
     refuse_unshared_statistics(env)
-    # To copy VecNormalize's statistics, EvalCallback needs the same wrappers on its env as on the model's.
-    return MasksByMethod(env) if issubclass(ALGOS[manager.algo], MaskablePPO) else env
+    return env
+
+
+def _for_a3c(manager: Any) -> Any:
+    """A3C's workers are processes only where the envs live in those, and no `VecNormalize` joins them."""
+    in_processes = manager.sb3_ac_entry.get("processes", True) and not manager.normalize
+    if issubclass(ALGOS[manager.algo], A3C) and in_processes and manager.vec_env_class is DummyVecEnv:
+        manager = copy(manager)
+        manager.vec_env_class = make_envs
+    return manager
 
 
 def get_model_path(original: Original, *args: Any, **kwargs: Any) -> tuple[str, str, str]:

@@ -139,9 +139,9 @@ def test_a_wrong_buffer_file_is_refused_and_the_buffer_kept(tmp_path):
     model = small().learn(10)
     small(Counter()).save_replay_buffer(tmp_path / "shape")
     with zipfile.ZipFile(tmp_path / "later.pkl", "w") as later:
-        later.writestr("data", '{"format_version": 3}')
+        later.writestr("data", '{"format_version": 9}')
     (tmp_path / "list.pkl").write_bytes(pickle.dumps([]))
-    for name, message in [("shape", "1 actions.*and 2"), ("later", "version 3.*version 2"), ("list", "holds a list")]:
+    for name, message in [("shape", "1 actions.*and 2"), ("later", "version 9.*version 3"), ("list", "holds a list")]:
         with pytest.raises(ValueError, match=message):
             model.load_replay_buffer(tmp_path / name)
     assert model.replay_buffer.size() == 10

@@ -11,7 +11,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.experience.replay import Batch
+from sb3_ac_family.experience.replay import Transitions
 from sb3_ac_family.maths.arrays import take
 from sb3_ac_family.policies.pathwise import Critic, MlpPolicy
 from tests.algorithms.pathwise import STATES, Counter, probe, small
@@ -39,13 +39,13 @@ def update_only(part, model, batch):
     for name in ("actor", "critic"):
         getattr(model, name).optimizer.param_groups[0]["lr"] = float(name == part)
     networks = model.policy.networks()
-    return model.update(networks, Batch(*networks.actor.own(tuple(batch))))
+    return model.update(networks, Transitions(*networks.actor.own(tuple(batch))))
 
 
 def actor_step(model, states):
     """The change in each of the actor's parameters, which under SGD is the gradient, and the statistics."""
     before, column = copy.deepcopy(model.actor.state_dict()), np.zeros((len(states), 1), np.float32)
-    stats = update_only("actor", model, Batch(states, column.repeat(2, axis=1), column, column, states))
+    stats = update_only("actor", model, Transitions(states, column.repeat(2, axis=1), column, column, states))
     return {name: (value - before[name]).numpy() for name, value in model.actor.state_dict().items()}, stats
 
 

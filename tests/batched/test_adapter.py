@@ -16,8 +16,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ac_family import A3C, NPG, GymVecEnv, MCControl, MCExploringStarts, PathwisePG, QActorCritic
+from sb3_ac_family.adapters import batched
 from sb3_ac_family.core import construction
-from sb3_ac_family.envs import FiniteMDPVecEnv, TorchCartPole, TorchPendulum, vectorized
+from sb3_ac_family.envs import FiniteMDPVecEnv, TorchCartPole, TorchPendulum
 from tests.batched.simulators import Tensors, each_mode, simulator
 from tests.contract.case import for_cases
 from tests.probes import Clock, Probe, Recorder, same, snapshot
@@ -62,7 +63,7 @@ def test_evaluation_and_callbacks_see_true_episodes(mode, tensors):
 @pytest.mark.parametrize("make", [partial(gym.make_vec, "CartPole-v1", 16), partial(FiniteMDPVecEnv, "Taxi-v4", 16)])
 def test_no_dict_is_made_for_an_env_unless_a_callback_reads_it(make, monkeypatch):
     model, calls = NPG("MlpPolicy", make(), n_steps=8).learn(1), []
-    monkeypatch.setattr(vectorized, "rows_of", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(batched, "rows_of", lambda *arguments: calls.append(arguments))
     model.learn(4000, Recorder(lambda callback: callback.locals["rewards"]), reset_num_timesteps=False)
     assert model._episode_num > 0
     assert not calls

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ac_family as family
 from sb3_ac_family.envs import FiniteMDPEnv
-from sb3_ac_family.experience import backlog
+from sb3_ac_family.experience import transition_queues
 from tests.algorithms.recording import FROZEN_TABLE, ascents
 from tests.batched.simulators import Tensors, each_mode, simulator
 from tests.contract.case import for_cases
@@ -117,7 +117,7 @@ def test_traces_give_the_lambda_return(mode):
     "wrap", [lambda env: env, lambda env: VecNormalize(family.GymVecEnv(env))], ids=["bare", "normalised"]
 )
 def test_replay_holds_only_transitions(mode, ending, n_steps, wrap, monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_STEPS", 4)
+    monkeypatch.setattr(transition_queues, "MOST_STEPS", 4)
     env = wrap(simulator([partial(Ruler, length, ending) for length in (1, 2, 5)], mode))
     model = family.PathwisePG("MlpPolicy", env, n_steps=n_steps, gamma=1, buffer_size=999).learn(120).learn(120)
     buffer = model.replay_buffer
@@ -129,6 +129,22 @@ def test_replay_holds_only_transitions(mode, ending, n_steps, wrap, monkeypatch)
     np.testing.assert_allclose(drawn.rewards[:, 0], (drawn.next_observations - drawn.observations)[:, 0], atol=1e-4)
     is_last = np.isclose(*drawn.next_observations.numpy().T, atol=1e-4)
     np.testing.assert_array_equal(drawn.dones[:, 0], is_last & (ending == "terminated"))
+
+
+@pytest.mark.parametrize("chances", [(1, 0, 0), (1, 1, 0), (1, 0.5, 0.1)])
+def test_replay_loses_nothing_while_an_env_is_idle_for_long(chances, monkeypatch):
+    monkeypatch.setattr(transition_queues, "MOST_STEPS", 4)
+    queues, rng, given, rows = transition_queues.TransitionQueues(3), np.random.default_rng(0), [], []
+    for step in range(200):
+        numbers, real = 1000 * np.arange(3) + step, rng.random(3) < chances
+        given += numbers[real].tolist()
+        ends = np.array(chances) < 1  # An env is idle only between episodes.
+        if row := queues.exchange((numbers, ends, [{}] * 3), real):
+            rows.append((row[0].copy(), row[1].copy()))
+    stored, dones = map(np.array, zip(*rows, strict=True))
+    assert len(set(stored.flat)) == stored.size >= len(given) - 2 * 4
+    assert set(stored.flat) <= set(given)
+    assert np.all((np.diff(stored, axis=0) == 1) | dones[:-1])
 
 
 @each_mode

@@ -46,6 +46,7 @@ SIMULATORS = {
 
 
 @each_class
+@pytest.mark.filterwarnings("ignore:No episode finished")
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
 @pytest.mark.parametrize("name", SIMULATORS)
 def test_no_step_waits_for_the_host(kind, policy, name, conversions):

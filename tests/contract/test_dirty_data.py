@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.tasks import Sign, lognormal
 from sb3_ac_family import A3C, PathwisePG
@@ -137,8 +136,8 @@ def test_values_are_those_of_an_infinite_horizon_and_follow_a_new_level(case):
 
 
 def test_a3cs_processes_centre_the_shared_values():
-    env = make_vec_env(lambda: endless(100), 2)
-    assert value_at(A3C("MlpPolicy", env, n_steps=32, seed=0).learn(512), POINTS[0]) == pytest.approx(1e4, rel=0.02)
+    model = A3C("MlpPolicy", lambda: endless(100), n_workers=2, n_steps=32, seed=0).learn(512)
+    assert value_at(model, POINTS[0]) == pytest.approx(1e4, rel=0.02)
 
 
 @for_cases(lambda case: case.has_networks and case.algorithm is not PathwisePG)

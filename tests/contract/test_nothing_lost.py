@@ -100,9 +100,9 @@ def test_a_later_format_is_refused(case, tmp_path):
     case.model().save(tmp_path / "model")
     with zipfile.ZipFile(tmp_path / "model.zip") as old, zipfile.ZipFile(tmp_path / "later.zip", "w") as new:
         data = json.loads(old.read("data"))
-        assert (data["algorithm_name"], data["format_version"]) == (case.algorithm.__name__, 2)
+        assert (data["algorithm_name"], data["format_version"]) == (case.algorithm.__name__, 3)
         new.writestr("data", json.dumps(data | {"format_version": 99}))
-    with pytest.raises(ValueError, match=r"version 99.*version 2"):
+    with pytest.raises(ValueError, match=r"version 99.*version 3"):
         case.algorithm.load(tmp_path / "later")
 
 

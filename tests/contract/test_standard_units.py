@@ -190,7 +190,7 @@ def test_vec_normalize_on_top(case):
 
 
 def test_a3cs_processes_share_one_set_of_statistics():
-    model = A3C("MlpPolicy", make_vec_env(lambda: in_other_units(tracking(1000.0)), 2), n_steps=32, seed=0).learn(4096)
+    model = A3C("MlpPolicy", lambda: in_other_units(tracking(1000.0)), n_workers=2, n_steps=32, seed=0).learn(4096)
     for scaler in scalers(model):
         np.testing.assert_allclose((scaler.mean.numpy() - SHIFT) / SCALE, 0, atol=0.2)
     assert 50 < model.value_unit < 5000

@@ -1,17 +1,21 @@
 """What a model learns from is what happened, whatever the env does with its arrays."""
 
 import copy
+import warnings
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
+from sb3_ac_family import NPG
 from tests.contract.case import for_cases, with_networks
-from tests.probes import Recorder, same, weights
+from tests.probes import Probe, Recorder, same, weights
 
 COUNTS = spaces.MultiDiscrete([3, 3])
+VECTOR = spaces.Box(-1, 1, (2,))
 BITS = spaces.Box(0, 1, (3,), bool)
 
 
@@ -52,8 +56,45 @@ def test_an_env_that_reuses_its_observation(case, space):
     wanted = learned(lambda env: env, lambda make: make())
     assert same(learned(Reusing, lambda make: make()), wanted)
     assert same(learned(Reusing, lambda make: DummyVecEnv([make])), wanted)
-    if isinstance(space, spaces.Dict):
-        assert same(learned(Reusing, lambda make: SubprocVecEnv([make], "fork")), wanted)
+
+
+class Continuing(Probe):
+    """A plant that a reset leaves as it is."""
+
+    def reset(self, **options):
+        kept = getattr(self, "observation", None)
+        first, info = super().reset(**options)
+        return first if kept is None else kept, info
+
+
+@pytest.mark.parametrize("space", [VECTOR, spaces.Dict(a=VECTOR, b=COUNTS)], ids=["array", "Dict"])
+def test_where_the_last_observation_cannot_be_saved_from_the_reset_that_is_said(space):
+    def learn(env):
+        with closing(env):
+            NPG("MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy", env, n_steps=32).learn(32)
+
+    def reusing():
+        return Reusing(Probe(space, ending="truncated"))
+
+    with pytest.raises(ValueError, match=r"same array.*TransformObservation"):
+        learn(VecMonitor(DummyVecEnv([reusing])))
+    with pytest.warns(UserWarning, match=r"same array.*TransformObservation"):
+        learn(SubprocVecEnv([reusing], "fork"))
+    with warnings.catch_warnings(action="error"):
+        learn(VecMonitor(DummyVecEnv([lambda: Continuing(space, ending="truncated")])))
+        learn(VecMonitor(DummyVecEnv([lambda: gym.wrappers.TransformObservation(reusing(), copy.deepcopy, None)])))
+
+
+@for_cases()
+def test_a_reward_that_is_a_vector(case):
+    def make():
+        return case.env(reward=lambda *_: np.ones(2))
+
+    for env in (make(), SubprocVecEnv([make], "fork")):
+        with closing(env), pytest.raises(ValueError, match="reward must be one number, but the env gives 2"):
+            case.model(env).learn(8)
+    with pytest.raises((TypeError, ValueError), match="reward: that must be one number"):
+        case.model(DummyVecEnv([make])).learn(8)
 
 
 @with_networks

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_ac_family import NPG
-from sb3_ac_family.experience import monitor
+from sb3_ac_family.adapters import monitor
 from tests.networks import plain
 from tests.probes import Clock, Probe, Recorder, set_table
 

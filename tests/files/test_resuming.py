@@ -18,8 +18,8 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ac_family import A3C, NPG, REINFORCE, PathwisePG, QActorCritic
+from sb3_ac_family.adapters.copies import EnvParts
 from sb3_ac_family.envs import TorchCartPole
-from sb3_ac_family.experience.env_copies import EnvParts
 from tests.batched.simulators import simulator
 from tests.contract.case import case_of, for_cases
 from tests.masks.tasks import Masked

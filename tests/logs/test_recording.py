@@ -24,6 +24,7 @@ from sb3_ac_family import (
     TDLambdaActorCritic,
 )
 from sb3_ac_family.envs import TorchCartPole
+from sb3_ac_family.parallel.envs import make_envs
 from tests.probes import Probe, Recorder
 
 TABULAR = [MCPrediction, MCControl, MCExploringStarts, OffPolicyMCControl, OffPolicyMCPrediction]
@@ -79,7 +80,7 @@ def build(algorithm, env, **options):
     + [(kind, False) for kind in (QActorCritic, PPO, A2C, DQN, QRDQN)],
 )
 def test_every_step_of_a_run_is_recorded(algorithm, masked):
-    model = build(algorithm, DummyVecEnv([lambda: Counter(masked)] * 3))
+    model = build(algorithm, (make_envs if algorithm is A3C else DummyVecEnv)([lambda: Counter(masked)] * 3))
     model.learn(600, recorder := RecordLog())
     excess = check(log := recorder.log, masked)
     assert len(log) == model.num_timesteps

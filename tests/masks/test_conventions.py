@@ -1,6 +1,5 @@
 """No class takes a forbidden action, whichever way the env says it and wherever the model acts."""
 
-import warnings
 from dataclasses import replace
 
 import gymnasium as gym
@@ -13,7 +12,7 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_w
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_ac_family import (
     A3C,
@@ -53,14 +52,13 @@ def test_training_and_every_kind_of_evaluation(case, mask):
 
     evaluations = [EveryNTimesteps(32, EvalCallback(env(), eval_freq=1, verbose=0))]
     evaluations += [MaskableEvalCallback(env(), eval_freq=16, verbose=0)] * (mask is by_method)
-    model = case.model(env())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "This model was trained with action masks")
-        model.learn(200, evaluations)
-        evaluate_policy(model, with_masks(masked(case, mask)), deterministic=False)
-        evaluate_with_masks(model, masked(case, by_method), warn=False)
+    model = case.model(env(), **ONE_PROCESS.get(case.algorithm, {}))
+    given = evaluations[0].callback.eval_env
+    model.learn(200, evaluations)
+    evaluate_policy(model, with_masks(masked(case, mask)), deterministic=False)
+    evaluate_with_masks(model, masked(case, by_method), warn=False)
     assert evaluations[0].callback.last_mean_reward > -np.inf
-    assert "step_wait" not in vars(evaluations[0].callback.eval_env)
+    assert evaluations[0].callback.eval_env is given
 
 
 @discrete
@@ -114,7 +112,7 @@ def test_other_processes_and_wrappers(mask):
 
 @pytest.mark.parametrize("watched", [False, True])
 def test_a3cs_workers_tell_the_parent_of_masks(watched):
-    model = A3C("MlpPolicy", make_vec_env("Taxi-v4", 2), n_steps=16).learn(300, Watcher() if watched else None)
+    model = A3C("MlpPolicy", "Taxi-v4", n_workers=2, n_steps=16).learn(300, Watcher() if watched else None)
     table, env = model.policy.seen_masks.table, gym.make("Taxi-v4").unwrapped
     met = np.flatnonzero(table.any(axis=1))
     assert len(met) > 5
@@ -169,7 +167,7 @@ def test_acting_without_the_masks_is_never_silent(tmp_path):
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     for one in (model, NPG.load(tmp_path / "model"), type(model.policy).load(tmp_path / "policy")):
-        with pytest.warns(UserWarning, match="trained with action masks"):
+        with pytest.raises(ValueError, match=r"trained with action masks.*with_masks"):
             one.predict(VECTOR.sample())
 
 
@@ -209,6 +207,7 @@ def test_an_env_that_begins_to_mask_in_mid_episode():
 
 @discrete
 @pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.filterwarnings("ignore:No episode finished")
 def test_an_evaluation_on_the_training_env_leaves_no_stale_mask(case, vector):
     if vector and case.algorithm is A3C:
         pytest.skip("it takes no vector env")
@@ -245,7 +244,22 @@ def test_an_attribute_that_is_no_method_is_left_alone():
     class Table(Probe):
         action_masks = np.ones((3, 7))
 
-    others = make_vec_env(Table, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
-    for env in (Table(), SyncVectorEnv([Table]), others):
+    for env in (Table(), SyncVectorEnv([Table]), make_vec_env(Table)):
         assert NPG("MlpPolicy", env, n_steps=4).learn(1).policy.seen_masks is None
-    others.close()
+    assert A3C("MlpPolicy", Table, n_workers=2, n_steps=4).learn(1).policy.seen_masks is None
+    others = make_vec_env(Table, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    NPG("MlpPolicy", others, n_steps=4, use_action_mask=False).learn(1)
+    with pytest.raises(ValueError, match="use_action_mask=False"):
+        NPG("MlpPolicy", others, n_steps=4).learn(1)
+
+
+@pytest.mark.parametrize("outer", [lambda env: env, VecMonitor, lambda env: VecFrameStack(env, 2)])
+@pytest.mark.parametrize("given", [lambda env: env, with_masks], ids=["plain", "with_masks"])
+@pytest.mark.filterwarnings("ignore:.*(not of the same type|already wrapped)")
+def test_an_evaluation_under_vec_normalize_gets_the_statistics_and_the_masks(outer, given):
+    training, evaluation = (VecNormalize(make_vec_env(lambda: by_info(Probe(VECTOR, THREE)))) for _ in range(2))
+    evaluation.training = False
+    callback = EvalCallback(given(outer(evaluation)), eval_freq=32, verbose=0, deterministic=False)
+    NPG("MlpPolicy", outer(training), n_steps=32).learn(32, callback)
+    assert callback.last_mean_reward > -np.inf
+    assert evaluation.obs_rms.count == training.obs_rms.count > 32

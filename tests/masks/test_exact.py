@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.envs import FiniteMDPVecEnv
-from sb3_ac_family.maths.arrays import Situations, to_numpy
+from sb3_ac_family.maths.arrays import PolicyInputs, to_numpy
 from sb3_ac_family.nets.fisher import Fisher
 from tests.algorithms.recording import FROZEN_TABLE, ascents
 from tests.mdp.random_mdps import random_mdp
@@ -99,7 +99,7 @@ def test_the_formulas_agree_with_sb3_contribs_masked_distributions(kind, path):
         return th.cat([part.ravel() for part in th.autograd.grad(number, actor.parameters, retain_graph=True)]).numpy()
 
     theirs, log_p = reference()
-    inputs = Situations(observations=observations, forbidden=~masks)
+    inputs = PolicyInputs(observations=observations, forbidden=~masks)
     π = actor.linearize(inputs)
     np.testing.assert_allclose(distribution.entropy(π.outputs), theirs.entropy().detach(), atol=1e-5)
     np.testing.assert_allclose(

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic
-from sb3_ac_family.maths.arrays import Situations, to_numpy
+from sb3_ac_family.maths.arrays import PolicyInputs, to_numpy
 from sb3_ac_family.maths.sequences import Sequences, in_sequences
 from sb3_ac_family.nets import in_torch, lstm
 from sb3_ac_family.nets.fisher import Fisher
@@ -41,7 +41,7 @@ def test_fisher_products_are_those_of_the_dense_matrix(path, n_layers, chunk, mo
     policy, rng = on_path(path, model).policy, np.random.default_rng(0)
     randomize(policy, 0.7)
     observations, memory = (rng.normal(size=(12, width)).astype(np.float32) for width in (3, policy.memory_size))
-    inputs = in_sequences(Situations(observations=observations, memory=memory), np.isin(range(12), [0, 2, 3]), 5)
+    inputs = in_sequences(PolicyInputs(observations=observations, memory=memory), np.isin(range(12), [0, 2, 3]), 5)
     actor, scores, outputs = policy.networks().actor, [], []
     for start, stop in [(0, 2), (2, 3), (3, 8), (8, 12)]:
         state = th.as_tensor(memory[start, : 6 * n_layers]).reshape(n_layers, 2, 1, 3).unbind(1)
@@ -57,7 +57,7 @@ def test_fisher_products_are_those_of_the_dense_matrix(path, n_layers, chunk, mo
 
 
 def test_a_sample_takes_whole_sequences():
-    inputs = in_sequences(Situations(memory=np.zeros((9, 1))), np.isin(range(9), [0, 1, 7]), 4)
+    inputs = in_sequences(PolicyInputs(memory=np.zeros((9, 1))), np.isin(range(9), [0, 1, 7]), 4)
     assert Sequences(inputs).rows(np.array([3, 1, 0])).tolist() == [7, 8, 1, 2, 3, 4, 0]
 
 

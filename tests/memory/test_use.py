@@ -14,6 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.cue import Cue
 from sb3_ac_family import A3C, NPG, REINFORCE, PathwisePG, QActorCritic, TDLambdaActorCritic, with_masks
+from sb3_ac_family.parallel.envs import make_envs
 from tests.networks import VECTOR, randomize
 from tests.parallel.helpers import Watcher
 from tests.probes import Probe, same, snapshot
@@ -25,7 +26,8 @@ MINIGRID, MINATAR = spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Box(0, 1, (1
 @each_class
 def test_a_cue_is_remembered_under_masks(kind):
     options = {"n_steps": 64} | ({} if kind is NPG else {"learning_rate": 0.01})
-    model = kind("MlpLstmPolicy", make_vec_env(lambda: Cue(3), 2), seed=0, **options).learn(12_000)
+    env = make_envs([lambda: Cue(3)] * 2, in_processes=kind is A3C)
+    model = kind("MlpLstmPolicy", env, seed=0, **options).learn(12_000)
     assert evaluate_policy(model, with_masks(Cue(3)), 30)[0] == 1
     assert evaluate_with_masks(model, make_vec_env(lambda: Cue(3), 3), 30)[0] == 1
 
@@ -85,7 +87,7 @@ def test_a3cs_callbacks_see_the_values_of_the_workers_states():
     steps = Watcher(
         lambda callback: (callback.locals["values"].shape, callback.model.rollout_buffer.notes["memory"].any())
     )
-    A3C("MlpLstmPolicy", make_vec_env(Cue, 2), n_steps=8).learn(200, steps)
+    A3C("MlpLstmPolicy", Cue, n_workers=2, n_steps=8).learn(200, steps)
     assert set(steps.seen) == {((2, 1), True)}
 
 

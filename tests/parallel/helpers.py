@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import gymnasium as gym
 import pytest
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_ac_family import A3C
 from tests.probes import Probe, Recorder
@@ -19,8 +18,12 @@ class Watcher(Recorder):
 
 
 def a3c(env=Probe, policy="MlpPolicy", **settings):
-    env = env if isinstance(env, VecEnv) else make_vec_env(env, 2, seed=0)
+    settings = settings if isinstance(env, VecEnv) else {"n_workers": 2} | settings
     return A3C(policy, env, **{"seed": 0, "n_steps": 8, "device": "cpu", "policy_kwargs": {"net_arch": [8]}} | settings)
+
+
+def subprocesses(*makers):
+    return SubprocVecEnv(list(makers), "fork")
 
 
 @contextmanager

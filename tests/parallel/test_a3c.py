@@ -12,11 +12,11 @@ from gymnasium import spaces
 from scipy.special import softmax
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family import A3C
 from sb3_ac_family.envs import FiniteMDPEnv
 from sb3_ac_family.mdp import FiniteMDP
+from sb3_ac_family.parallel.envs import make_envs
 from tests.parallel.helpers import Watcher, a3c, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, set_table, snapshot
 
@@ -142,7 +142,7 @@ def counting(count, then=lambda *_: 0.0):
 
 def test_a_blocked_env_holds_no_other_back():
     count = multiprocessing.RawValue("i")
-    env = DummyVecEnv([lambda: Probe(reward=counting(count)), lambda: Probe(reward=waiting_for(count, 596))])
+    env = make_envs([lambda: Probe(reward=counting(count)), lambda: Probe(reward=waiting_for(count, 596))])
     assert Counter(index for index, *_ in steps_by_env(a3c(env, n_steps=4), 600))[0] >= 596
 
 
@@ -150,7 +150,7 @@ def test_workers_and_later_calls_draw_different_numbers():
     counts = [multiprocessing.RawValue("i") for _ in range(2)]
     # Each waits for the other's first step, so both have a rollout.
     rewards = [counting(own, waiting_for(other, 1)) for own, other in (counts, counts[::-1])]
-    model = a3c(DummyVecEnv([lambda reward=reward: Probe(reward=reward) for reward in rewards]), n_steps=64)
+    model = a3c(make_envs([lambda reward=reward: Probe(reward=reward) for reward in rewards]), n_steps=64)
     calls = []
     for _ in range(2):
         counts[0].value = counts[1].value = 0
@@ -165,12 +165,29 @@ def test_workers_that_take_turns_are_repeatable():
 
 
 def test_a_copy_of_a_model_that_has_learned_goes_on_as_the_original():
-    model = a3c().learn(64)
-    model.processes = False
+    model = a3c(processes=False).learn(64)
     twin = copy.deepcopy(model)
     np.testing.assert_equal(snapshot(twin.learn(64)), snapshot(model.learn(64)))
-    twin.processes = True
-    assert twin.learn(64).num_timesteps == 64
+
+
+def test_a_dummy_vec_env_takes_turns_and_says_how_to_get_processes():
+    with in_turn("DummyVecEnv.*n_workers=.*SubprocVecEnv"):
+        assert a3c(make_vec_env(Probe, 2)).learn(64).num_timesteps == 64
+
+
+def test_n_workers_needs_something_to_make_envs_from():
+    with pytest.raises(ValueError, match=r"n_workers=3.*env id or a function"):
+        A3C("MlpPolicy", Probe(), n_workers=3)
+    with pytest.raises(ValueError, match="n_workers must be a whole number"):
+        A3C("MlpPolicy", "CartPole-v1", n_workers=0)
+
+
+def test_load_and_set_env_make_as_many_envs(tmp_path):
+    a3c("CartPole-v1").learn(32).save(tmp_path / "model")
+    model = A3C.load(tmp_path / "model", "CartPole-v1")
+    model.set_env("CartPole-v1")
+    assert model.learn(32).n_envs == 2
+    assert A3C.load(tmp_path / "model", "CartPole-v1", n_workers=3).learn(48).n_envs == 3
 
 
 @pytest.mark.parametrize("method", ["train", "update"])
@@ -178,5 +195,5 @@ def test_a_subclass_gets_the_calls_that_it_overrides(method):
     calls = []
     own = {method: lambda *arguments: calls.append(getattr(A3C, method)(*arguments))}
     with in_turn(f"{method} is overridden"):
-        type("Mine", (A3C,), own)("MlpPolicy", make_vec_env(Probe, 2), n_steps=8).learn(64)
+        type("Mine", (A3C,), own)("MlpPolicy", Probe, n_workers=2, n_steps=8).learn(64)
     assert len(calls) == 4

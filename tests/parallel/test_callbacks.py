@@ -1,7 +1,5 @@
 """Callbacks see what the workers did. Those known to only watch keep the processes, and any other gets turns."""
 
-import copy
-import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,10 +17,11 @@ from stable_baselines3.common.callbacks import (
     StopTrainingOnRewardThreshold,
 )
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_ac_family import A3C, RecordLog
+from sb3_ac_family import A3C, RecordLog, register
 from sb3_ac_family.compare.running.snapshots import Snapshots
+from sb3_ac_family.parallel.envs import make_envs
 from tests.parallel.helpers import Signed, Watcher, a3c, at_call, either_way, in_turn
 from tests.probes import Clock, Probe, Recorder, leaves, same, weights
 
@@ -58,6 +57,7 @@ def test_sb3s_callbacks_keep_the_processes(tmp_path):
 def test_the_other_known_callbacks_keep_the_processes(tmp_path):
     stop = StopTrainingOnRewardThreshold(np.inf)
     callbacks = [EvalCallback(make_vec_env(Probe), stop, eval_freq=16, verbose=0), StopTrainingOnMaxEpisodes(99)]
+    register()
     callbacks += [LogEveryNTimesteps(16), SaveVecNormalizeCallback(16, str(tmp_path))]
     callbacks += [RecordLog(), Snapshots([64], tmp_path, lambda _: None)]
     assert a3c().learn(64, callbacks).num_timesteps == 64
@@ -65,13 +65,13 @@ def test_the_other_known_callbacks_keep_the_processes(tmp_path):
 
 def test_an_env_sees_a_global_that_a_callback_sets(monkeypatch):
     monkeypatch.setitem(globals(), "LEVEL", 0)
-    with in_turn("Recorder"):
-        model = a3c(lambda: Probe(reward=lambda *_: LEVEL)).learn(64, at_call(4, lambda _: globals().update(LEVEL=1)))
+    model = a3c(lambda: Probe(reward=lambda *_: LEVEL), processes=False)
+    model.learn(64, at_call(4, lambda _: globals().update(LEVEL=1)))
     assert [episode["r"] for episode in model.ep_info_buffer] == [0] * 2 + [4] * 14
 
 
 def test_a_column_is_an_env():
-    env = DummyVecEnv([lambda pay=pay: Probe(reward=lambda *_: pay) for pay in (0, 1)])
+    env = make_envs([lambda pay=pay: Probe(reward=lambda *_: pay) for pay in (0, 1)])
     with in_turn("Recorder"):
         a3c(env).learn(640, recorder := Recorder(lambda callback: callback.locals["rewards"].tolist()))
     assert recorder.seen == [[0, 1]] * 320
@@ -136,7 +136,7 @@ def test_the_locals_and_the_buffer_hold_the_steps(processes):
     ids=["Dict", "Tuple", "stacked Dict", "stacked images"],
 )
 def test_observations_of_every_kind(space, policy, n_stack):
-    env = make_vec_env(lambda: Probe(space, ending="truncated"), 2)
+    env = make_envs([lambda: Probe(space, ending="truncated")] * 2)
     model = a3c(VecFrameStack(env, n_stack) if n_stack else env, policy)
     before, recorder = weights(model), Watcher(lambda callback: (callback.model._last_obs, callback.locals["new_obs"]))
     model.learn(16).learn(32, recorder)
@@ -171,23 +171,23 @@ def test_a_change_to_the_envs_holds():
     assert recorder.seen[8:] == [(True, 2)] * 24
 
 
-def test_an_evaluation_on_a_training_env():
-    envs = [Probe(), Probe()]
-    with in_turn("shares an object"):
-        a3c(DummyVecEnv([lambda env=env: env for env in envs])).learn(16, EvalCallback(envs[0]))
+def test_an_evaluation_on_the_training_env():
+    model = a3c()
+    with in_turn("an EvalCallback uses the training envs"):
+        model.learn(16, EvalCallback(model.get_env(), eval_freq=3, verbose=0))
 
 
-def test_a_copy_made_in_a_callback_stands_alone():
-    callback = at_call(4, lambda callback: copy.deepcopy(callback.model), Watcher)
-    with in_turn("uses the envs"):
-        a3c("CartPole-v1").learn(32, callback)
-    pickle.dumps(callback.seen[3].env.envs)
-    assert callback.seen[3].learn(32).num_timesteps == 32
+def test_a_model_that_a_callback_saves_begins_new_episodes(tmp_path):
+    model = a3c(lambda: Clock(length=50)).learn(64, CheckpointCallback(5, tmp_path))
+    loaded = A3C.load(tmp_path / "rl_model_10_steps", model.get_env(), force_reset=False)
+    assert loaded.learn(16, reset_num_timesteps=False)._last_obs.sum() == 16
 
 
 @either_way
 def test_an_endless_run_that_was_stopped_goes_on_in_processes(processes):
-    model = a3c(lambda: Signed(Clock(length=5)), processes=processes).learn(np.inf, Watcher(stop_at=11))
+    model = a3c(lambda: Signed(Clock(length=5)))
+    model.processes = processes
+    model.learn(np.inf, Watcher(stop_at=11))
     assert model.num_timesteps == 22
     model.processes = True
     recorder = Watcher(lambda callback: (callback.locals["new_obs"] == (callback.model._last_obs + 1) % 5).all())

@@ -1,19 +1,15 @@
 """With `reset_num_timesteps=False` the episodes go on, however the workers ran."""
 
-import copy
-import threading
-
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from gymnasium.utils import EzPickle
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor
 
 from sb3_ac_family import A3C, RecordLog
-from tests.parallel.helpers import Signed, Watcher, a3c, either_way, in_turn, stepped_here
+from tests.parallel.helpers import Watcher, a3c, either_way, in_turn, subprocesses
 from tests.probes import Clock, Probe
 
 LENGTH = 37
@@ -37,9 +33,8 @@ def assert_no_step_was_lost(model):
 
 
 ENVS = {
-    "DummyVecEnv": lambda: make_vec_env(clock, 2),
+    "its own envs": lambda: clock,
     "SubprocVecEnv": lambda: make_vec_env(clock, 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}),
-    "VecMonitor": lambda: VecMonitor(DummyVecEnv([clock, clock])),
 }
 
 
@@ -54,7 +49,7 @@ def test_turns_processes_and_a_file_go_on_from_each_other(tmp_path):
     for model.processes in (False, True, False, True):
         go_on(model, 1)
     model.save(tmp_path / "model")
-    assert_no_step_was_lost(go_on(A3C.load(tmp_path / "model", copy.deepcopy(model.env), force_reset=False), 2))
+    assert_no_step_was_lost(go_on(A3C.load(tmp_path / "model", model.env, force_reset=False), 2))
 
 
 def test_a_stop_leaves_the_model_where_the_envs_are():
@@ -89,52 +84,41 @@ class Ticker(Probe):
 
 
 @either_way
-def test_masks_stacked_frames_and_memory_go_on(processes):
-    env, raw = VecFrameStack(make_vec_env(Ticker, 2), 3), {"standardize": False}
-    model = a3c(env, "MlpLstmPolicy", n_steps=1, learning_rate=lambda _: 0, processes=processes, policy_kwargs=raw)
-    watcher = Watcher(lambda callback: callback.locals["new_obs"].copy())
+def test_masks_and_memory_go_on(processes):
+    raw = {"standardize": False}
+    model = a3c(Ticker, "MlpLstmPolicy", n_steps=1, learning_rate=lambda _: 0, processes=processes, policy_kwargs=raw)
     for _ in range(5):
-        model.learn(2, watcher, reset_num_timesteps=False)
-    frames = np.concatenate(watcher.seen)
-    assert (frames == (frames[:, 2:] - [2, 1, 0]).clip(0)).all()
-    times = env.get_attr("time")
+        model.learn(2, reset_num_timesteps=False)
+    times = model.env.get_attr("time")
     assert sum(times) == 10
 
     memories = [np.zeros((1, model.policy.memory_size), np.float32)]
     for time in range(max(times)):
-        seen = model.policy.encode(np.float32([[time - 2, time - 1, time]]).clip(0))
+        seen = model.policy.encode(np.float32([[time]]))
         memories.append(th.as_tensor(model.policy.advance(seen, memories[-1])[1]).numpy().copy())
     kept = model.trajectory.memory_before(model.trajectory.pos)
     np.testing.assert_allclose(kept, np.concatenate(memories)[times], atol=1e-5)
 
 
-class WithEngine(Clock, EzPickle):
-    def __init__(self):
-        super().__init__(length=LENGTH)
-        EzPickle.__init__(self)
-        self.engine = iter([])
+def test_frames_are_stacked_in_processes_and_go_on_in_turns():
+    model = a3c(VecFrameStack(subprocesses(Ticker, Ticker), 3), n_steps=2)
+    model.learn(12, watcher := Watcher(lambda callback: callback.locals["new_obs"].copy()))
+    for _ in range(2):
+        with in_turn("VecFrameStack going from call to call"):
+            model.learn(4, watcher, reset_num_timesteps=False)
+    frames = np.concatenate(watcher.seen)
+    assert (frames == (frames[:, 2:] - [2, 1, 0]).clip(0)).all()
+    assert model.env.get_attr("time") == [4, 4]
+    model.env.close()
 
 
-def test_an_engine_that_cannot_come_home_means_turns():
-    model = a3c(lambda: Signed(WithEngine()))
+def test_a_vec_monitor_loses_no_step_between_calls():
+    model = a3c(VecMonitor(subprocesses(clock, clock)))
     for _ in range(6):
-        with in_turn("from call to call"):
+        with in_turn("VecMonitor going from call to call"):
             go_on(model, 1)
     assert_no_step_was_lost(model)
-    assert not any(stepped_here(model))
-
-
-class MakesALock(Clock):
-    def step(self, action):
-        self.lock = threading.Lock()
-        return super().step(action)
-
-
-def test_episodes_that_prove_not_to_come_home_are_cut_only_once():
-    model = go_on(a3c(lambda: MakesALock(length=LENGTH)), 1)
-    assert model._last_obs is None
-    with in_turn("from call to call"):
-        assert go_on(model, 1)._last_obs.tolist() == [8, 8]
+    model.env.close()
 
 
 def test_a_log_goes_on_from_call_to_call():

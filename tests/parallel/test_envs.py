@@ -1,27 +1,25 @@
 """Whatever env works with A2C works with A3C, and is afterwards as its steps left it."""
 
-import logging
 import multiprocessing
-import random
+import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.utils import EzPickle
 from gymnasium.wrappers import NormalizeObservation
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor, VecNormalize
 
-from tests.parallel.helpers import Signed, Watcher, a3c, at_call, in_turn, stepped_here
+from tests.parallel.helpers import Signed, Watcher, a3c, at_call, in_turn, stepped_here, subprocesses
 from tests.probes import Probe
 
 FORKED = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
-POOLS = {}
+N_STEPS = 0
 
 
 def far_from_zero():
@@ -33,55 +31,48 @@ def interrupt(callback):
 
 
 @pytest.mark.parametrize("ending", ["budget", "stop", "Ctrl-C"])
-def test_normalisation_statistics_come_home(ending, monkeypatch):
+def test_the_envs_keep_their_state(ending, monkeypatch):
     monkeypatch.setattr("sb3_ac_family.parallel.processes.GRACE_SECONDS", 30)
-    envs = [NormalizeObservation(far_from_zero()) for _ in range(2)]
-    statistics = [env.obs_rms for env in envs]
-    model = a3c(DummyVecEnv([lambda env=env: env for env in envs]))
+    model = a3c(lambda: NormalizeObservation(far_from_zero()))
     if ending == "Ctrl-C":
         with pytest.raises(KeyboardInterrupt):
             model.learn(np.inf, at_call(100, interrupt, Watcher))
     else:
         model.learn(200) if ending == "budget" else model.learn(np.inf, Watcher(stop_at=100))
+    statistics = model.get_env().get_attr("obs_rms")
     assert sum(own.count for own in statistics) > 200
-    for env, own in zip(envs, statistics, strict=True):
-        seen = env.unwrapped.observations
-        assert env.obs_rms is own
+    for seen, own in zip(model.get_env().get_attr("observations"), statistics, strict=True):
         assert round(own.count) == len(seen)
         assert own.mean == pytest.approx(np.mean(seen), abs=0.01)
 
 
-class Hoarder(Probe):
-    """Keeps count of its steps in many ways."""
+def test_a_checkpoint_that_must_ask_the_envs_stops_the_workers_first(tmp_path):
+    with in_turn("uses the envs"):
+        a3c(lambda: NormalizeObservation(far_from_zero())).learn(128, CheckpointCallback(16, tmp_path))
+    assert len(list(tmp_path.iterdir())) == 4
 
-    def __init__(self):
-        super().__init__()
-        self.array, self.order, self.numbers = np.zeros(2), OrderedDict(a=0, b=0), set()
-        self.view, self.dice, self.log = self.array[1:], random.Random(0), logging.getLogger("hoarder")
-        self.tally = Probe()
 
+class CountsInAGlobal(Probe):
     def step(self, action):
-        self.view += 1
-        self.order.move_to_end("a")
-        self.numbers.add(self.dice.random())
-        self.tally.actions.append(action)
+        globals()["N_STEPS"] += 1
         return super().step(action)
 
-
-class HoarderWithEngine(Hoarder, EzPickle):
-    def __init__(self):
-        super().__init__()
-        EzPickle.__init__(self)
-        self.engine = iter([])
+    def count(self):
+        return N_STEPS
 
 
-@pytest.mark.parametrize("kind", [Hoarder, HoarderWithEngine])
-def test_all_kinds_of_state_come_home(kind):
-    envs = [env.unwrapped for env in a3c(kind).learn(64).learn(64).env.envs]
-    assert sum(len(env.actions) for env in envs) == 128
-    for env in envs:
-        assert env.array[1] == env.view[0] == len(env.numbers) == len(env.tally.actions) == len(env.actions)
-        assert list(env.order) == (["b", "a"] if env.actions else ["a", "b"])
+@pytest.mark.parametrize("own", [True, False], ids=["its own envs", "a SubprocVecEnv"])
+def test_state_in_a_global_outlasts_a_call(own):
+    model = a3c(CountsInAGlobal if own else subprocesses(CountsInAGlobal, CountsInAGlobal)).learn(64).learn(64)
+    assert sum(model.get_env().env_method("count")) == 128
+    model.env.close()
+
+
+def test_a_model_that_cannot_be_pickled_still_gets_processes():
+    model = a3c(lambda: Signed(Probe()))
+    model.lock = threading.Lock()
+    assert not any(stepped_here(model))
+    assert model._n_updates == 8
 
 
 @pytest.mark.parametrize(
@@ -91,7 +82,7 @@ def test_all_kinds_of_state_come_home(kind):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_gymnasium_envs_get_processes(name, engine):
     pytest.importorskip(engine)
-    model = a3c(make_vec_env(name, 2, wrapper_class=Signed))
+    model = a3c(lambda: Signed(gym.make(name)))
     assert not any(stepped_here(model) + stepped_here(model))
     assert sum(model.env.get_attr("total_steps")) == 128
     model.env.reset()
@@ -99,10 +90,11 @@ def test_gymnasium_envs_get_processes(name, engine):
 
 
 def test_vec_normalize_sees_every_step():
-    env = VecNormalize(make_vec_env(far_from_zero, 2))
+    env = VecNormalize(make_vec_env(far_from_zero, 2, **FORKED))
     with in_turn("VecNormalize"):
         a3c(env).learn(64)
     assert round(env.obs_rms.count) == 2 + 64
+    env.close()
 
 
 class Pooled(Probe):
@@ -115,35 +107,8 @@ class Pooled(Probe):
 
 def test_an_env_that_owns_a_thread_pool():
     model = a3c(lambda: Signed(Pooled()))
-    assert not any(stepped_here(model))  # A pool that is made in the worker stays there.
-    assert sum(map(len, model.env.get_attr("actions"))) == 64
-    model.env.step(np.zeros(2, int))
-    with in_turn("holds a .*SubprocVecEnv"):
-        assert all(stepped_here(model))
-    for pool in model.env.get_attr("pool"):
-        pool.shutdown()
-
-
-@pytest.mark.parametrize("first_use", [1, 12])
-def test_an_env_that_uses_a_global_thread_pool(first_use, monkeypatch):
-    class Borrower(Probe):
-        def step(self, action):
-            if len(self.actions) + 1 >= first_use:
-                POOLS["global"].submit(int).result()
-            return super().step(action)
-
-    monkeypatch.setattr("sb3_ac_family.parallel.processes.PATIENCE_SECONDS", 0.5)
-    with ThreadPoolExecutor(1) as POOLS["global"]:
-        POOLS["global"].submit(int).result()
-        with in_turn("does not step"):
-            assert a3c(Borrower).learn(64).num_timesteps == 64
-
-
-def test_the_envs_of_other_processes_may_take_their_time(monkeypatch):
-    monkeypatch.setattr("sb3_ac_family.parallel.processes.PATIENCE_SECONDS", 0.25)
-    env = make_vec_env(lambda: Probe(reward=lambda *_: time.sleep(1) or 0), 2, **FORKED)
-    a3c(env, n_steps=1).learn(2)
-    env.close()
+    assert not any(stepped_here(model) + stepped_here(model))
+    assert sum(map(len, model.env.get_attr("actions"))) == 128
 
 
 def test_slow_envs_in_other_processes_serve_after_a_stop():
@@ -164,32 +129,68 @@ def test_inside_a_pool_of_processes():
         assert pool.map(learn_in_a_pool, [0]) == [64]
 
 
-def test_envs_that_share_an_object():
-    rewards = []
-    with in_turn("shares an object"):
-        a3c(lambda: Probe(reward=lambda *_: rewards.append(1) or 1)).learn(64)
-    assert len(rewards) == 64
-
-
 def test_an_info_that_cannot_be_pickled():
     class Odd(gym.Wrapper):
         def step(self, action):
             return *self.env.step(action)[:4], {"function": lambda: 0}
 
-    with in_turn("info cannot be pickled"):
-        assert a3c(lambda: Odd(Probe())).learn(64).num_timesteps == 64
-
-
-def test_a_monitor_that_allows_no_early_reset():
-    with in_turn("early reset"):
-        a3c(make_vec_env(Probe, 2, monitor_kwargs={"allow_early_resets": False})).learn(64)
+    with pytest.raises(ValueError, match=r"info cannot be pickled.*processes=False"):
+        a3c(lambda: Odd(Probe())).learn(64)
+    assert a3c(lambda: Odd(Probe()), processes=False).learn(64).num_timesteps == 64
 
 
 @pytest.mark.parametrize("vectorised", [False, True])
 def test_monitors_record_every_episode(tmp_path, vectorised):
     folder = str(tmp_path)
-    env = VecMonitor(DummyVecEnv([Probe, Probe]), folder) if vectorised else make_vec_env(Probe, 2, monitor_dir=folder)
+    env = (
+        VecMonitor(subprocesses(Probe, Probe), folder)
+        if vectorised
+        else make_vec_env(Probe, 2, monitor_dir=folder, **FORKED)
+    )
     model = a3c(env).learn(64).learn(64)
     env.close()
     assert load_results(folder)["l"].sum() == 128
     assert len(model.ep_info_buffer) == 16
+
+
+def test_an_env_may_start_a_process():
+    def make():
+        (simulator := multiprocessing.get_context("fork").Process(target=int)).start()
+        simulator.join()
+        return Probe()
+
+    assert a3c(make).learn(64).num_timesteps >= 64
+
+
+def taking_turns(make):
+    """The envs are in processes of their own, and this one steps them."""
+    model = a3c(make, seed=0)
+    model.processes = False
+    return model
+
+
+def test_turns_on_its_own_envs_repeat_also_if_they_draw_from_numpy():
+    def make():
+        return Probe(reward=lambda *_: np.random.rand())  # noqa: NPY002
+
+    first, second = (taking_turns(make).learn(64).policy.parameters_to_vector() for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+
+
+def test_images_need_no_further_processes():
+    model = a3c(lambda: Probe(spaces.Box(0, 255, (8, 8, 3), np.uint8)))
+    before, counts = len(multiprocessing.active_children()), []
+    model.learn(64, at_call(1, lambda _: counts.append(len(multiprocessing.active_children())), Watcher))
+    assert counts[0] <= before
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_its_own_envs_outlast_ctrl_c_in_the_middle_of_a_step(closes, monkeypatch):
+    model = taking_turns(Probe)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(SubprocVecEnv, "step_wait", lambda env: (env.remotes[0].recv(), interrupt(None)))
+        model.learn(64)
+    if not closes:
+        assert model.learn(64).num_timesteps >= 64
+    model.get_env().close()
+    assert not any(process.is_alive() for process in model.get_env().processes)

@@ -1,5 +1,6 @@
 """Errors, kills and Ctrl-C reach the caller, and leave no process behind."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,8 @@ import time
 
 import psutil
 import pytest
-from stable_baselines3.common.vec_env import DummyVecEnv
 
+from sb3_ac_family.parallel.envs import make_envs
 from tests.parallel.helpers import a3c
 from tests.probes import Probe
 
@@ -36,19 +37,31 @@ def raises(error):
 )
 def test_a_failed_worker_reaches_the_caller_and_ends_the_others(fail, kind, message):
     children = set(multiprocessing.active_children())
-    env = DummyVecEnv([lambda: Probe(reward=lambda *_: time.sleep(600)), lambda: Probe(reward=fail)])
+    env = make_envs([lambda: Probe(reward=lambda *_: time.sleep(600)), lambda: Probe(reward=fail)])
     with pytest.raises(kind, match=message):
         a3c(env).learn(10**9)
+    del env
+    gc.collect()
     assert set(multiprocessing.active_children()) <= children
+
+
+def test_after_a_killed_worker_the_next_call_makes_the_envs_again():
+    doomed = multiprocessing.RawValue("b", True)
+    model = a3c(lambda: Probe(reward=lambda *_: os.kill(os.getpid(), signal.SIGKILL) if doomed.value else 0))
+    with pytest.raises(RuntimeError, match="died"):
+        model.learn(64)
+    doomed.value = False
+    assert model.learn(64).num_timesteps == 64
+
+
+def test_an_env_that_cannot_be_made():
+    with pytest.raises(RuntimeError, match="could not be made"):
+        a3c(lambda: raises(KeyError("no arm")))
 
 
 SCRIPT = """
     import gymnasium as gym, numpy as np, torch
-    from stable_baselines3.common.env_util import make_vec_env
     from sb3_ac_family import A3C
-    from sb3_ac_family.parallel import processes
-
-    processes.PATIENCE_SECONDS = np.inf
 
     class Pictures(gym.Env):
         observation_space, action_space = gym.spaces.Box(0, 255, (1, 40, 40), np.uint8), gym.spaces.Discrete(2)
@@ -61,7 +74,7 @@ SCRIPT = """
 
     torch.set_num_threads(2)
     (torch.rand(500, 500, requires_grad=True) @ torch.rand(500, 500)).sum().backward()
-    model = A3C("CnnPolicy", make_vec_env(Pictures, 2), n_steps=16)
+    model = A3C("CnnPolicy", Pictures, n_workers=2, n_steps=16)
 
     def announce(*_):
         return model.num_timesteps != 64 or print("running", flush=True) or True
@@ -88,9 +101,9 @@ def test_a_script_without_a_guard_then_ctrl_c_then_a_killed_parent(tmp_path):
             first_workers = psutil.Process(script.pid).children()
             os.killpg(script.pid, signal.SIGINT)
             assert script.stdout.readline() == "saved\n"
-            assert not any(worker.is_running() for worker in first_workers)
             assert script.stdout.readline() == "running\n"
-            assert len(first_workers) == len(psutil.Process(script.pid).children()) == 2
+            assert len(first_workers) == 2
+            assert psutil.Process(script.pid).children() == first_workers, "the envs' own, and no others"
         finally:
             script.kill()
         # The workers hold the same pipe, so it reaches its end only when the last of them has gone.

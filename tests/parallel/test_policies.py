@@ -51,8 +51,9 @@ def test_batch_norm_follows_the_observations(processes):
 
 
 def test_processes_can_follow_turns_on_the_torch_path():
-    model = with_module(nn.Linear(2, 2), processes=False).learn(32)
-    model.processes = True
+    model = with_module(nn.Linear(2, 2))
+    model.processes = False
+    model.learn(32).processes = True
     assert model.learn(32).num_timesteps == 32
 
 

@@ -26,7 +26,7 @@ def describe(model):
     """What a user can see of a model, as plain lists and numbers."""
     space = model.observation_space
     observations = np.arange(16) if space.shape == () else np.linspace(-1, 1, 8 * space.shape[0]).reshape(8, -1)
-    seen = {name: getattr(model, name, None) for name in (*sorted(model._keywords()), *TABLES, "num_timesteps")}
+    seen = {name: getattr(model, name, None) for name in (*sorted(model.all_keywords()), *TABLES, "num_timesteps")}
     seen |= snapshot(model) | {"actions": model.predict(observations, deterministic=True)[0]}
     arrays = {name: np.asarray(value) for name, value in seen.items() if isinstance(value, int | float | np.ndarray)}
     return {name: array.tolist() for name, array in arrays.items()}

@@ -163,8 +163,9 @@ def test_ratios_over_a_thousand_steps_stay_finite(options):
 def test_an_endless_episode_returns_at_the_budget_in_bounded_memory():
     model = build(MCPrediction, "CliffWalking-v1", target_policy=np.full(48, 3), max_episode_steps=300)
     sizes = Recorder(lambda callback: callback.n_calls % 50 or len(pickle.dumps((model.trajectory, model._assembler))))
-    with pytest.warns(UserWarning, match="No episode finished in 200 steps"):
+    with pytest.warns(UserWarning, match="No episode finished in 200 steps") as caught:
         model.learn(200)
+    assert caught[0].filename == __file__
     model.learn(4000, sizes)
     assert model.num_timesteps == 4000
     assert max(sizes.seen[2000:]) < 1.2 * max(sizes.seen[:1000])

@@ -77,6 +77,7 @@ def test_the_default_entry_fits_any_observations(key, space, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("task", "shape"), [("ALE/Pong-v5", (4, 84, 84)), ("MiniGrid-Empty-5x5-v0", (3, 7, 7)), ("Minatar-v0", (10, 10, 4))]
 )
+@pytest.mark.filterwarnings("ignore:No episode finished")
 def test_the_entries_run_games_and_grids(key, task, shape, tmp_path, monkeypatch):
     spec = gym.envs.registration.EnvSpec("Minatar-v0", "minatar.gym:BaseEnv", kwargs={"game": "breakout"})
     monkeypatch.setitem(gym.registry, spec.id, spec)

@@ -4,9 +4,9 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ac_family.adapters.masks import attached_masks
 from sb3_ac_family.compare.experiments import Run
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
-from sb3_ac_family.experience.masks import attached_masks
 from sb3_ac_family.mdp.policies import takes_masks
 
 

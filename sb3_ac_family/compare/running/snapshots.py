@@ -38,6 +38,8 @@ class Snapshots(BaseCallback):
     or when training ends at n. Past the last count it stops training: no algorithm gets to finish its rollout.
     """
 
+    only_watches = True
+
     def __init__(self, grid: list[int], folder: Path, on_progress: Callable[[float], None]) -> None:
         super().__init__()
         self.grid = grid

@@ -22,11 +22,11 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import zoo
+from sb3_ac_family.adapters.choice import gives_masks, with_masks
 from sb3_ac_family.compare.experiments import Run, zoo_program
 from sb3_ac_family.compare.provenance.modules import refuse_other_sources, versions_here
 from sb3_ac_family.compare.running.evaluation import play_episodes
 from sb3_ac_family.compare.running.snapshots import Snapshots
-from sb3_ac_family.experience.masks import attached_masks, with_masks
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 from sb3_ac_family.mdp.policies import takes_masks
@@ -135,7 +135,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
         scores = []
         with closing(manager.evaluation_envs()) as env:
             env.seed(run.evaluation_seed)
-            ignores_masks = not takes_masks(model) and attached_masks(env.reset()) is not None
+            ignores_masks = not takes_masks(model) and gives_masks(env)
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)
                 set_random_seed(run.evaluation_seed)

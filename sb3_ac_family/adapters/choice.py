@@ -1,0 +1,93 @@
+"""Which adapter serves which env."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
+
+from sb3_ac_family.adapters.base import Adapter, innermost
+from sb3_ac_family.adapters.batched import BatchedVecEnv
+from sb3_ac_family.adapters.gym_vector import GymVecEnv
+from sb3_ac_family.adapters.monitor import BoundedMonitor
+from sb3_ac_family.adapters.single import GymEnvAdapter
+from sb3_ac_family.adapters.step import Step
+from sb3_ac_family.adapters.vec_env import TransposedAdapter, VecEnvAdapter, steps_as
+from sb3_ac_family.maths.arrays import Array, on_host
+
+
+def as_vec_env(env: Any, monitor: bool = True) -> Any:
+    """A Gymnasium env or vector env inside its adapter. Anything else stays as it is."""
+    if isinstance(env, VectorEnv):  # First, because EnvPool's are also a `gym.Env`.
+        return GymVecEnv(env)
+    if isinstance(env, gym.Env):
+        return GymEnvAdapter(monitored(env) if monitor else env)
+    return env
+
+
+def monitored(env: gym.Env) -> gym.Env:
+    return env if is_wrapped(env, Monitor) else BoundedMonitor(env)
+
+
+def with_channels_first(env: Any, verbose: int, monitor: bool) -> VecEnv:
+    """What SB3 makes of an env, which for images is a `VecTransposeImage` around it."""
+    wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor)
+    if wrapped is env or not isinstance(wrapped, VecTransposeImage):
+        return wrapped
+    if isinstance(simulator := wrapped.unwrapped, GymVecEnv) and simulator.transposed:
+        raise ValueError(
+            f"SB3 would take the channels of {env.observation_space} for its height. Stack the frames of so small "
+            "an image on a DummyVecEnv, where the channels come last."
+        )
+    return TransposedAdapter(wrapped) if isinstance(env, Adapter) else wrapped
+
+
+def adapter_for(env: VecEnv) -> Adapter:
+    """`env` itself if it is an adapter whose step methods are not overridden, or else a new adapter around it."""
+    return env if isinstance(env, Adapter) and steps_as(env, Adapter) else _around(env)
+
+
+def _around(env: VecEnv) -> VecEnvAdapter:
+    return WrappedSimulator(env) if isinstance(innermost(env), BatchedVecEnv) else VecEnvAdapter(env)
+
+
+def with_masks(env: gym.Env | VectorEnv | VecEnv) -> VecEnv:
+    """A `VecEnv` around `env`, whose observations bring their action masks along to `predict`.
+
+    SB3's plain `evaluate_policy` then keeps to the masks. Apply it last, outside any other wrapper.
+    """
+    return _around(as_vec_env(env))
+
+
+def gives_masks(env: VecEnv) -> bool:
+    """It resets the env to find out."""
+    (adapter := adapter_for(env)).reset()
+    return adapter.mask_layout is not None and adapter.present_masks(adapter.first_masks()) is not None
+
+
+class WrappedSimulator(VecEnvAdapter):
+    """A batched simulator inside SB3's wrappers. They give the numbers, and it knows which rows are no transition."""
+
+    _innermost: BatchedVecEnv
+
+    @property
+    def next_idle(self) -> Array | None:  # type: ignore[override]
+        return on_host(self._innermost.next_idle)
+
+    def _advance(self, actions: Array) -> Step:
+        step, inner = super()._advance(actions), self._innermost.latest
+        assert inner
+        inner = inner.on_host()
+        if inner.idle is not None:  # An episode's last observation has come through the wrappers as any other.
+            step.ends, step.truncated, step.idle = inner.ends, inner.truncated, inner.idle
+            step.last, step.episodes = step.observations, inner.episodes
+        elif inner.last is None:
+            step.truncated, step.last = inner.truncated, None
+        return step
+
+    def _masks_after(self, step: Step) -> Array | None:
+        assert self._innermost.latest
+        return on_host(self._innermost._masks_after(self._innermost.latest))
