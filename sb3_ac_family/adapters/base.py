@@ -175,6 +175,7 @@ def shares_envs(first: VecEnv, second: VecEnv) -> bool:
 
 def _simulators(env: VecEnv) -> list[Any]:
     inner: Any = innermost(env)
-    inner = inner.vector_env.unwrapped if isinstance(inner, Adapter) and hasattr(inner, "vector_env") else inner
+    if not isinstance(inner, VecEnvWrapper):  # `unwrapped` also sees through the proxy of an evaluation.
+        inner = getattr(inner, "vector_env", inner).unwrapped
     members = inner.envs if isinstance(inner, DummyVecEnv | SyncVectorEnv) else ()
     return [inner, *(member.unwrapped for member in members)]
