@@ -28,8 +28,14 @@ class NPG(PolicyGradientAlgorithm):
     """θ ← θ + α F⁻¹g: the steepest ascent for a given change in the action distribution."""
 
     def update(self, batch: Batch) -> Stats:
-        networks, distribution = self.policy.networks(), self.policy.distribution
-        actor, S, A = networks.actor, batch.observations, batch.actions
+        networks = self.policy.networks()
+        stats = self._improve_actor(networks.actor, batch)
+        critic = networks.apart(networks.critic, networks.actor)  # Its steps must not move the policy.
+        self.fit_values(batch.observations, batch.returns, self.n_critic_updates, self.batch_size, critic)
+        return stats
+
+    def _improve_actor(self, actor: Network, batch: Batch) -> Stats:
+        S, A, distribution = batch.observations, batch.actions, self.policy.distribution
         Ψ = standardize(batch.advantages) if self.normalize_advantage else batch.advantages
         π = actor.linearize(S)
 
@@ -39,8 +45,6 @@ class NPG(PolicyGradientAlgorithm):
         xFx, residual = F.assess(x, g)
         α, kl = self._step(actor, F, self._step_size(xFx), x)
 
-        critic = networks.apart(networks.critic, actor)  # Its steps must not move the policy.
-        self.fit_values(S, batch.returns, self.n_critic_updates, self.batch_size, critic)
         return {
             "step_size": α,
             "step_skipped": int(α == 0),
