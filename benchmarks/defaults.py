@@ -1,6 +1,6 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [dirty] [pieces] [--seeds 1041 ...]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [dirty] [pieces] [--seeds 1051 ...]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
@@ -61,6 +61,7 @@ DIRTY = {
     ),
 }  # fmt: skip
 SIGN_STEPS = {"TDLambdaActorCritic": 6000, "PathwisePG": 3000}
+PENDULUM_STEPS = {"REINFORCE": 150_000, "QActorCritic": 150_000, "A3C": 150_000, "PathwisePG": 10_000}
 PIECES = [
     ("NPG", "Pendulum-v1", 40_960), ("REINFORCE", "CartPole-v1", 25_600), ("QActorCritic", "Acrobot-v1", 25_600),
     ("A3C", "Acrobot-v1", 25_600), ("PathwisePG", "Pendulum-v1", 8000), ("MCControl", "Racetrack-v0", 100_000),
@@ -134,7 +135,8 @@ def on_dirty(name: str, variant: str, seed: int) -> float:
     """The return in the clean task, after learning in the dirty one."""
     task, spoil = DIRTY[variant]
     model = getattr(family, name)("MlpPolicy", env := spoil(gym.make(task)), seed=seed, device="cpu")
-    return greedy_return(model.learn(10_000 if name == "PathwisePG" else LADDER_STEPS), env, task)
+    steps = PENDULUM_STEPS.get(name, LADDER_STEPS) if task == "Pendulum-v1" else LADDER_STEPS
+    return greedy_return(model.learn(steps), env, task)
 
 
 @stored
@@ -211,7 +213,7 @@ if __name__ == "__main__":
     parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay, "dirty": dirty, "pieces": pieces}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1041, 1042, 1043])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1051, 1052, 1053])
     options = parser.parse_args()
     th.set_num_threads(1)
     for part in options.parts or parts:
