@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from sb3_ac_family.checks import Flag, Fraction, PositiveFraction
+from sb3_ac_family.core.schedules import Horizon
 from sb3_ac_family.core.tabular import TabularAlgorithm
-from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience.episodes import Episodes
 
 
@@ -16,7 +17,9 @@ class TabularControl(TabularAlgorithm):
     step_exponent: PositiveFraction = 0.7
     exploration_initial_eps: Fraction = setting(default=1.0, doc="ε at the start.")
     exploration_final_eps: Fraction = setting(default=0.05, doc="ε once it has fallen.")
-    exploration_fraction: Fraction = setting(default=0.2, doc="The share of the budget over which ε falls.")
+    exploration_fraction: Fraction = setting(
+        default=auto("0.2 of all calls so far", lambda _: 0.2), doc="The share of the budget over which ε falls."
+    )
     skip_untried: Flag = setting(
         default=False, fixed=True, doc="Let the greedy choice pass over actions that have no return yet."
     )
@@ -40,7 +43,9 @@ class TabularControl(TabularAlgorithm):
 
     def _scheduled_epsilon(self) -> float:
         """ε falls in a straight line over the first `exploration_fraction` of the budget, as in SB3's DQN."""
-        spent = 1 - self._current_progress_remaining
+        # By default a short call that resets the count does not raise ε again, which would spoil Q.
+        horizon = Horizon(self._horizon.earlier_steps if "exploration_fraction" in self._automatic else 0)
+        spent = 1 - horizon.remaining(self._current_progress_remaining, self._total_timesteps)
         if self._total_timesteps == np.inf:  # Otherwise ε would never fall.
             spent = self.num_timesteps / self._default_budget()
         if spent >= self.exploration_fraction:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ac_family import A3C, NPG, REINFORCE, PathwisePG, QActorCritic
+from sb3_ac_family import A3C, NPG, REINFORCE, MCControl, PathwisePG, QActorCritic
 from tests.probes import Probe, Recorder
 
 FALLING = pytest.mark.parametrize("algorithm", [NPG, REINFORCE, QActorCritic, A3C, PathwisePG])
@@ -57,6 +57,13 @@ def test_the_rest_of_a_budget_goes_on_along_the_same_line(algorithm, earlier, tm
     expected = rates(model, 48, reset=True, also=[CheckpointCallback(20, str(tmp_path), "run")])
     loaded = algorithm.load(tmp_path / "run_40_steps", model.env, force_reset=False)
     assert rates(loaded, 8) == expected[5:]
+
+
+@pytest.mark.parametrize(("options", "expected"), [({}, 0.05), ({"exploration_fraction": 0.2}, 1.0)])
+def test_a_short_call_raises_only_a_users_epsilon_again(options, expected):
+    model = MCControl("TabularPolicy", Probe(), n_steps=8, **options).learn(40)
+    model.learn(40, recorder := Recorder(lambda _: model.exploration_rate))
+    assert recorder.seen[0] == expected
 
 
 @pytest.mark.parametrize("reset", [False, True])
