@@ -22,6 +22,8 @@ FAR, NARROW = 6.0, 0.1
 """A batch does not fit the statistics if it lies beyond `FAR` standard deviations, or spans less than `NARROW`."""
 PATIENCE = 4
 """The statistics start again after so many batches in a row that do not fit."""
+YOUNG, FULL_ROWS = 16, 1024
+"""Once the statistics have more than `YOUNG` batches, a narrow one counts in full only if it has so many rows."""
 SORTED_ROWS = 256
 
 
@@ -107,8 +109,10 @@ class Standardize(nn.Module):
         low, high = sample[tail], sample[-1 - tail]
         is_settled = (count > 1) & (old_std > 0)
         is_far = is_settled & (xp.maximum(low, -high) > FAR * old_std)
-        is_narrow = is_settled & (low < high) & (high - low + abs(median - last_median) < NARROW * old_std)
-        misfits = (misfits + 1) * (is_far | is_narrow)
+        is_narrow = is_settled & (low < high) & (sample[-1] - sample[0] + abs(median - last_median) < NARROW * old_std)
+        # A good policy may hold an input still for most of each episode, so a short batch is little evidence.
+        evidence = xp.where(is_narrow & (count > YOUNG), min(len(x) / FULL_ROWS, 1.0), 1.0)
+        misfits = (misfits + evidence) * (is_far | is_narrow)
         stays = misfits < PATIENCE
         counts = ~(is_far & stays)
 

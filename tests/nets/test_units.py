@@ -7,7 +7,7 @@ import pytest
 import torch as th
 
 from sb3_ac_family.maths.robust import is_new_level, is_off_centre, recurred, reward_bounds, with_extremes
-from sb3_ac_family.nets.units import BOUND, PATIENCE, Standardize
+from sb3_ac_family.nets.units import BOUND, Standardize
 
 either_library = pytest.mark.parametrize("own", [np.asarray, th.as_tensor], ids=["numpy", "torch"])
 
@@ -55,10 +55,15 @@ def test_outliers_and_a_sensor_that_sticks_leave_no_trace(own, dirty):
 
 
 @either_library
-@pytest.mark.parametrize(("centre", "std"), [(100, 1), (-8000, 500), (0, 1e-3)])
-def test_the_statistics_start_again_when_the_task_changes(own, centre, std):
-    scaler = fitted([*normal(30), *normal(PATIENCE + 2, centre, std)], own)
+@pytest.mark.parametrize(("centre", "std", "n_batches"), [(100, 1, 6), (-8000, 500, 6), (0, 1e-3, 24)])
+def test_the_statistics_start_again_when_the_task_changes(own, centre, std, n_batches):
+    scaler = fitted([*normal(30), *normal(n_batches, centre, std)], own)
     assert_standard(scaler, normal(4, centre, std, seed=1))
+
+
+def test_an_input_that_is_held_still_for_some_batches_keeps_its_scale():
+    scaler = fitted([*normal(30), *normal(10, std=1e-4)])
+    assert scaler.inverse_std.item() == pytest.approx((30 / 40) ** -0.5, rel=0.05)
 
 
 def test_a_level_that_changes_with_each_batch_is_no_change_of_task():
