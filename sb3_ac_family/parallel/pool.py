@@ -1,12 +1,13 @@
 """Runs A3C's workers as processes, and falls back to turns where processes could change the result."""
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
@@ -15,6 +16,7 @@ from sb3_ac_family.adapters.evaluations import EnvProxy, callbacks_in
 from sb3_ac_family.adapters.vec_env import TransposedAdapter
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.experience.locals import is_given
+from sb3_ac_family.maths.robust import with_extremes
 from sb3_ac_family.parallel.callbacks import unknown_callback
 from sb3_ac_family.parallel.envs import STATEFUL, WorkerVecEnv, indivisible_part, single_env
 from sb3_ac_family.parallel.playback import Playback
@@ -191,6 +193,9 @@ class WorkerPool:
             return False
         if not any(position.has_masks for position in positions):
             model.policy.forget_masks()
+        known = Counter(model._extreme_rewards)  # Each worker began with these, and they must count once.
+        found = [reward for own in positions for reward in (Counter(own.extreme_rewards) - known).elements()]
+        model._extreme_rewards = with_extremes(model._extreme_rewards, np.array(found))
         if _stateful_wrapper(model):
             return False
         Position.joined(positions).give_to(model)

@@ -27,12 +27,13 @@ class Position(NamedTuple):
     memory: np.ndarray | None
     has_masks: bool = False
     """Whether the policy still remembers any."""
+    extreme_rewards: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, model: Model) -> "Position":
         memory = model.trajectory.memory_before(model.trajectory.pos)
         observations, starts, masks = model.collector.position()
-        return cls(observations, starts, masks, memory, model.policy.seen_masks is not None)
+        return cls(observations, starts, masks, memory, model.policy.seen_masks is not None, model._extreme_rewards)
 
     @classmethod
     def joined(cls, positions: list["Position"]) -> "Position":

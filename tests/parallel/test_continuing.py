@@ -1,5 +1,7 @@
 """With `reset_num_timesteps=False` the episodes go on, however the workers ran."""
 
+import multiprocessing
+
 import numpy as np
 import pytest
 import torch as th
@@ -9,6 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecMonitor
 
 from sb3_ac_family import A3C, RecordLog
+from sb3_ac_family.maths.robust import reward_bounds
 from tests.parallel.helpers import Watcher, a3c, either_way, in_turn, subprocesses
 from tests.probes import Clock, Probe
 
@@ -137,3 +140,19 @@ def test_a_log_joins_no_episode_across_steps_that_it_has_not_seen():
         model.learn(160, [recorder, stop], reset_num_timesteps=False)
     log = recorder.log
     assert (log["observation"] == log.groupby("episode").cumcount()).all()
+
+
+def test_a_rare_reward_recurs_across_calls_and_workers():
+    """It is clipped only until it has come three times, so each must be remembered, and just once."""
+    payouts = multiprocessing.get_context("fork").Value("i", 0)
+
+    def reward(*_):
+        with payouts.get_lock():
+            pays, payouts.value = payouts.value, 0
+        return 1e4 if pays else np.random.rand()  # noqa: NPY002
+
+    model = a3c(lambda: Probe(reward=reward)).learn(64)
+    for n_times in (1, 2, 3):
+        payouts.value = 1
+        model.learn(64).learn(64)
+        assert (reward_bounds(model._extreme_rewards)[1] >= 1e4) == (n_times == 3)
