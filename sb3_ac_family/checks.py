@@ -96,8 +96,10 @@ def frequency(name: str, value: Any) -> TrainFreq:
 def require_finite(name: str, values: Any) -> None:
     """Raise `ValueError` if an array, or a dict or tuple of arrays, from the env holds NaN or infinity."""
     if isinstance(values, np.ndarray):
-        # This runs every step, and one dot product is several times cheaper than isfinite().all().
-        if values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
+        # This runs every step, and a sum is several times cheaper than isfinite().all().
+        if values.dtype.kind == "f" and not math.isfinite(
+            sum(values.ravel().tolist()) if values.size <= 32 else np.vdot(values, values)
+        ):
             bad = values[~np.isfinite(values)]
             if bad.size:
                 raise ValueError(f"The env returned a NaN or infinite {name} ({bad[0]}). It was not learned from.")

@@ -105,7 +105,7 @@ class Adapter(VecEnv):
     def _masks_after(self, step: Step) -> Array | None:
         """After an episode's end, the masks are in the info of the reset."""
         infos = step.infos()
-        if np.count_nonzero(step.starts) and len(firsts := self._reset_infos()) == len(infos):
+        if step.is_eventful and np.count_nonzero(step.starts) and len(firsts := self._reset_infos()) == len(infos):
             infos = [
                 firsts[env] if step.starts[env] and self._has_reset_info(env) else infos[env]
                 for env in range(len(infos))

@@ -83,7 +83,7 @@ class WrappedSimulator(VecEnvAdapter):
         inner = inner.on_host()
         if inner.idle is not None:  # An episode's last observation has come through the wrappers as any other.
             step.ends, step.truncated, step.idle = inner.ends, inner.truncated, inner.idle
-            step.last, step.episodes = step.observations, inner.episodes
+            step.last, step.episodes, step.is_eventful = step.observations, inner.episodes, True
         elif inner.last is None:
             step.truncated, step.last = inner.truncated, None
         return step

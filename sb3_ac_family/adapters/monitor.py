@@ -1,8 +1,8 @@
 """SB3's `Monitor`, in memory that does not grow with the length of a run or of an episode."""
 
+import time
 from typing import Any, SupportsFloat
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
@@ -10,15 +10,13 @@ from sb3_ac_family.adapters.step import require_one_reward
 
 KEPT_EPISODES = 100_000
 KEPT_REWARDS = 10_000
+NUMBERS = (float, int, np.float32)
 
 
 class BoundedMonitor(Monitor):
     """Remembers at least the last `KEPT_EPISODES` episodes, and sums a long episode's rewards as it goes."""
 
     _summed_steps = 0
-
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(OwnTotals(env))
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self._summed_steps = 0
@@ -28,15 +26,27 @@ class BoundedMonitor(Monitor):
         return super().reset(**kwargs)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if self.needs_reset:
+            raise RuntimeError("The env must be reset before its next step")
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if not isinstance(reward, NUMBERS):
+            reward = require_one_reward(np.asarray(reward), 1).item()
         if len(self.rewards) >= KEPT_REWARDS:
             self.go_on_from(*self.totals())
-        result = Monitor.step(self, action)
-        if self.needs_reset:
-            self.episode_lengths[-1] += self._summed_steps
-            result[4]["episode"]["l"] += self._summed_steps
-            if (score := self.env.score) is not None:  # type: ignore[attr-defined]
-                result[4]["episode"]["r"] = self.episode_returns[-1] = score
-        return result
+        self.rewards.append(float(reward))
+        self.total_steps += 1
+        if terminated or truncated:
+            info["episode"] = self._finish(info.get("episode"))
+        return observation, reward, terminated, truncated, info
+
+    def _finish(self, counted: Any) -> dict[str, float]:
+        """The return is the task's own score, if a `RecordEpisodeStatistics` beneath has `counted` it."""
+        (total, length), elapsed, self.needs_reset = self.totals(), time.time() - self.t_start, True
+        total = float(counted["r"]) if isinstance(counted, dict) and "r" in counted else total
+        self.episode_returns.append(total)
+        self.episode_lengths.append(length)
+        self.episode_times.append(elapsed)
+        return {"r": round(total, 6), "l": length, "t": round(elapsed, 6)}
 
     def totals(self) -> tuple[float, int]:
         """The return and the length of the episode so far."""
@@ -44,21 +54,3 @@ class BoundedMonitor(Monitor):
 
     def go_on_from(self, total: float, length: int) -> None:
         self.needs_reset, self.rewards, self._summed_steps = False, [total], length - 1
-
-
-class OwnTotals(gym.Wrapper):
-    """Refuses a reward that is no number, and notes the score that `RecordEpisodeStatistics` has counted beneath it."""
-
-    score: float | None = None
-
-    def reset(self, **options: Any) -> tuple:
-        return self.env.reset(**options)  # Gymnasium's wrapper would add `options`, which SB3 lets an env leave out.
-
-    def step(self, action: Any) -> tuple:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if type(reward) is not float:
-            reward = require_one_reward(np.asarray(reward), 1).item()
-        if terminated or truncated:
-            own = info.get("episode")
-            self.score = float(own["r"]) if isinstance(own, dict) and "r" in own else None
-        return observation, reward, terminated, truncated, info

@@ -1,11 +1,13 @@
 """The adapter for Gymnasium's single envs."""
 
+from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env.util import dict_to_obs
 
 from sb3_ac_family.adapters.base import Adapter
 from sb3_ac_family.adapters.monitor import BoundedMonitor
@@ -19,14 +21,13 @@ class GymEnvAdapter(Adapter, DummyVecEnv):
 
     def __init__(self, *envs: gym.Env) -> None:
         DummyVecEnv.__init__(self, [lambda env=env: env for env in envs])  # type: ignore[misc]
-        self.buf_infos = QuickInfos(self.buf_infos)
-        self._stepped = CopyingSteps(self)
+        self._in_turn = InTurn(self)
 
     def _begin(self) -> Any:
         return DummyVecEnv.reset(self)
 
     def _advance(self, actions: np.ndarray) -> Step:
-        return step_of(*self._stepped.step(np.array(actions)))  # An env may edit its action in place.
+        return self._in_turn.step(actions)
 
     def state(self) -> dict[str, Any]:
         return {"monitors": [env.totals() if isinstance(env, BoundedMonitor) else (0.0, 0) for env in self.envs]}
@@ -37,37 +38,35 @@ class GymEnvAdapter(Adapter, DummyVecEnv):
                 env.go_on_from(*totals)
 
 
-class CopyingSteps(DummyVecEnv):
-    """Steps the envs of a `DummyVecEnv` into its buffers, and copies an episode's last observation before the reset.
+class InTurn:
+    """Steps the envs of a `DummyVecEnv` and gives what that would, with fewer copies.
 
-    SB3 copies it afterwards, which is too late for an env that writes each observation into the same array.
+    An episode's last observation is copied before the reset, since an env may write each one into the same array.
     """
 
     def __init__(self, venv: DummyVecEnv) -> None:
-        vars(self).update(vars(venv))
-        self.envs = [CopiesLast(venv, index) for index in range(venv.num_envs)]  # type: ignore[misc]
+        self._venv, self._example = venv, venv.buf_obs.get(None)  # type: ignore[call-overload]
 
-    def _obs_from_buf(self) -> Any:
-        key = self.keys[0]  # None, unless the observations have parts.
-        return self.buf_obs[key].copy() if key is None else super()._obs_from_buf()
-
-
-class CopiesLast:
-    def __init__(self, venv: DummyVecEnv, index: int) -> None:
-        self._venv, self._index = venv, index
-
-    def reset(self) -> tuple:
-        return self._venv.envs[self._index].reset()
-
-    def step(self, action: Any) -> tuple:
-        answer = self._venv.envs[self._index].step(action)
-        return (deepcopy(answer[0]), *answer[1:]) if answer[2] or answer[3] else answer
-
-
-class QuickInfos(list):
-    """SB3 deep-copies the infos at every step, which otherwise takes as long as a small env's own step."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> list[dict[str, Any]]:
-        return [
-            info.copy() if IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info, memo) for info in self
-        ]
+    def step(self, actions: np.ndarray) -> Step:
+        venv, example, n_envs, actions = self._venv, self._example, self._venv.num_envs, np.asarray(actions)
+        if example is None:  # The observations have parts.
+            batch: Any = OrderedDict((key, np.empty_like(part)) for key, part in venv.buf_obs.items())
+        else:
+            batch = np.empty(example.shape, example.dtype)
+        rewards, dones, infos, has_ends = np.empty(n_envs, np.float32), np.zeros(n_envs, bool), [], False
+        for index, env in enumerate(venv.envs):
+            action = actions[index] if actions.ndim == 1 else actions[index].copy()  # An env may edit it in place.
+            observation, rewards[index], terminated, truncated, info = env.step(action)
+            info = info.copy() if not info or IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if terminated or truncated:
+                info["terminal_observation"], dones[index], has_ends = deepcopy(observation), True, True
+                observation, venv.reset_infos[index] = env.reset()
+            if example is None:
+                for key, part in batch.items():
+                    part[index] = observation[key]
+            else:
+                batch[index] = observation
+            infos.append(info)
+        observations: Any = dict_to_obs(venv.observation_space, batch) if example is None else batch
+        return step_of(observations, rewards, dones, infos, has_ends)

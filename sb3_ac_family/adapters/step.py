@@ -37,6 +37,8 @@ class Step:
     """What the infos allow next."""
     infos: Callable[[], Infos] = list
     """Gives SB3's dict for each env. With many envs those are costly, so they are made only if they are read."""
+    is_eventful: bool = True
+    """False if it is known that no episode has ended or started, which spares a look at the arrays."""
     episodes: Callable[[int], Infos] = no_episodes
     """Gives the infos that hold the totals of the episodes that have ended, or of the last so many."""
 
@@ -47,10 +49,10 @@ class Step:
         return self if isinstance(self.ends, np.ndarray) else replace(self, **on_host(self.arrays()))
 
 
-def step_of(observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos) -> Step:
+def step_of(observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos, may_end: bool = True) -> Step:
     """Read the answer of an SB3 `VecEnv`. As in SB3, a time limit counts only with its last observation."""
-    if not np.count_nonzero(dones):
-        return Step(observations, rewards, dones, dones, dones, observations, None, None, lambda: infos)
+    if not (may_end and np.count_nonzero(dones)):
+        return Step(observations, rewards, dones, dones, dones, observations, None, None, lambda: infos, False)
     ended, truncated = dones.nonzero()[0].tolist(), np.zeros(len(dones), bool)
     for env in ended:
         truncated[env] = infos[env].get("TimeLimit.truncated") and infos[env].get("terminal_observation") is not None

@@ -144,7 +144,7 @@ class A3C(PolicyGradientAlgorithm):
 
     def _train_on_rollout(self) -> None:
         if not (self._pool and self._pool.follow()):
-            self.train()
+            super()._train_on_rollout()
 
     def _actor(self) -> ActFunction:
         return self.collector.act if isinstance(self.collector, Playback) else super()._actor()

@@ -10,6 +10,8 @@ from sb3_ac_family.declarations import shared_among_envs, state
 from sb3_ac_family.experience.episodes import Episodes
 from sb3_ac_family.policies.tabular import EXPLORE
 
+SMALL_TABLE = 1024
+
 
 class MCControl(TabularControl, OnPolicy):  # type: ignore[misc]
     """Act ε-greedily in Q, and after each episode move Q(S, A) toward the return that followed."""
@@ -23,7 +25,10 @@ class MCControl(TabularControl, OnPolicy):  # type: ignore[misc]
 
     def chooser(self) -> Chooser:
         ε = self.exploration_rate
-        return lambda states, masks: self.policy.pick(states, masks, self._next_noise(ε))
+        size, pick = self.index.size, self.policy.pick
+        # Q stays as it is during a rollout, so in a small table the best actions are found once.
+        best = self.policy.best(np.arange(size), None) if size <= SMALL_TABLE else None
+        return lambda states, masks: pick(states, masks, self._next_noise(ε), best if masks is None else None)
 
     def update(self, episodes: Episodes) -> None:
         G = self.returns(episodes)

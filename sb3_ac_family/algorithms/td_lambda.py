@@ -71,7 +71,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
 
     def update(self, step: Transition, moves_actor: bool = True) -> tuple[Array, Array]:  # type: ignore[override]
         """Returns V(s) and δ."""
-        networks, distribution = self.policy.networks(), self.policy.distribution
+        networks, distribution = self.policy.networks(checked=False), self.policy.distribution
         π, V = networks.actor.linearize(step.observations), networks.critic.linearize(step.observations)
         δ = step.rewards + step.discounts * networks.critic.evaluate(step.next_observations)[:, 0] - V.outputs[:, 0]
 
@@ -136,7 +136,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         rewards, successors = self._limited(rollout.rewards[row]).astype(np.float32), rollout.successors(row)
         step: tuple = (observations, rollout.choices[row], rewards, successors, discounts)
         step += () if real is None else (np.float32(real / real.sum()),)
-        networks = self.policy.networks(checked=False)
+        networks = self.policy.networks(checked=self.collector.is_watched)  # A callback may have changed them.
 
         self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
         values, δ = self.update(Transition(*(step if networks.in_numpy else networks.actor.own(step))), moves_actor)

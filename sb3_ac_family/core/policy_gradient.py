@@ -35,6 +35,7 @@ from sb3_ac_family.maths.robust import (
 )
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
+from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.policies.agreement import require_one_function
@@ -172,6 +173,10 @@ class PolicyGradientAlgorithm(OnPolicy):
                 yield from map(sequences.rows, np.array_split(self.rng.permutation(sequences.count), n_batches))
 
     # Training
+
+    def _train_on_rollout(self) -> None:
+        with one_blas_thread(self.policy.networks(checked=False).in_numpy):
+            self.train()
 
     def train(self) -> None:
         """Make one update from `rollout_buffer`, and log it."""

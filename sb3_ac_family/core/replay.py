@@ -30,6 +30,7 @@ from sb3_ac_family.experience.transition_queues import TransitionQueues
 from sb3_ac_family.files import archive
 from sb3_ac_family.files.atomic import File
 from sb3_ac_family.maths.arrays import map_arrays, select, take
+from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.policies.pathwise import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations, zeros
 
@@ -247,7 +248,8 @@ class ReplayAlgorithm(OffPolicy):
         )
         n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
         if n_updates and has_enough and replay.can_sample(buffer):
-            self.train(gradient_steps=n_updates, batch_size=self.batch_size)
+            with one_blas_thread(self.policy.networks(checked=False).in_numpy):
+                self.train(gradient_steps=n_updates, batch_size=self.batch_size)
 
     def _lazy_locals(self) -> Lazy:
         names = ("replay_buffer", "action_noise", "learning_starts", "train_freq")

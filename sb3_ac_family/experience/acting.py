@@ -5,8 +5,16 @@ import torch as th
 
 from sb3_ac_family.experience.collector import ActFunction
 from sb3_ac_family.experience.rollout import Rollout
+from sb3_ac_family.kernels import acting as kernels
 from sb3_ac_family.maths.arrays import Array, like, to_numpy
+from sb3_ac_family.maths.distributions import NEVER, Categorical, Gaussian
+from sb3_ac_family.nets.compiled import CompiledNetwork
+from sb3_ac_family.nets.network import Network
+from sb3_ac_family.nets.units import CompiledStandardize
 from sb3_ac_family.spaces.observations import Observations
+
+WIDEST_INPUT = 4096
+NONE, NOTHING_FORBIDDEN = np.zeros(0, np.int64), np.zeros((0, 0), bool)
 
 
 def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
@@ -16,6 +24,8 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
     if len(rollout.noise) < rollout.buffer_size:
         noise = distribution.noise(rng, (rollout.buffer_size, rollout.n_envs))
         rollout.noise = noise if rollout.tensor_device is None else th.as_tensor(noise, device=policy.device)
+    if compiled := _compiled_actor(rollout, actor):
+        return compiled
     own = to_numpy if rollout.tensor_device is None else th.as_tensor
 
     def act(observations: Observations, masks: Array | None) -> tuple[Array, Array]:
@@ -25,18 +35,55 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
         else:
             outputs = actor.compute(observations)
         outputs = own(outputs)
-        if masks is not None:
-            rollout.note("forbidden", forbidden := ~masks)
+        if (forbidden := _note_masks(rollout, observations, masks)) is not None:
             outputs = distribution.restricted(outputs, forbidden)
-            if policy.seen_masks is None:
-                policy.note_masks(observations, masks)
-        elif "forbidden" in rollout.notes:
-            rollout.notes["forbidden"][rollout.pos] = False
         rollout.note("outputs", outputs)
         choices = distribution.sample(outputs, rollout.noise[rollout.pos])
         return choices, decode(choices)
 
     return act
+
+
+def _compiled_actor(rollout: Rollout, actor: Network) -> ActFunction | None:
+    """The same in one call of a kernel, where there is one for the network and the distribution."""
+    policy, n_envs = rollout.policy, rollout.n_envs
+    if type(actor) is not CompiledNetwork or actor.width > WIDEST_INPUT or n_envs > actor.chunk_rows(None):
+        return None
+    if not (is_real := type(policy.distribution) is Gaussian) and type(policy.distribution) is not Categorical:
+        return None
+    (head,), features, size = actor.heads, actor.features, rollout.choices.shape[2]
+    if head.n_out != rollout.noise.shape[2] * (1 + is_real):
+        return None
+    units = features.addresses if isinstance(features, CompiledStandardize) and features.width == head.n_in else NONE
+    x, work = np.empty((n_envs, head.n_in)), np.empty((n_envs, head.n_columns), np.float32)
+    edges = getattr(policy.distribution, "edges", NONE)
+    options, reals = np.empty((n_envs, size * (not is_real)), np.int64), np.empty((n_envs, size * is_real), np.float32)
+    choices, decode, shaped_x = reals if is_real else options, policy.decode, x
+    if len(units):
+        shaped_x = x.reshape(n_envs, *policy.observation_space.shape)
+    rollout.note("outputs", np.zeros((n_envs, head.n_out), np.float32), slice(0))
+
+    def act(observations: Observations, masks: Array | None) -> tuple[Array, Array]:
+        shaped_x[...] = features(observations) if units is NONE else observations
+        forbidden = _note_masks(rollout, observations, masks)
+        forbidden = NOTHING_FORBIDDEN if forbidden is None else np.ascontiguousarray(forbidden)
+        noise, outputs = rollout.noise, rollout.notes["outputs"]
+        kernels.act(head.table, units, x, work, forbidden, edges, noise, outputs, rollout.pos, NEVER, options, reals)
+        return choices, decode(choices)
+
+    return act
+
+
+def _note_masks(rollout: Rollout, observations: Observations, masks: Array | None) -> Array | None:
+    """Returns what they forbid."""
+    if masks is None:
+        if "forbidden" in rollout.notes:
+            rollout.notes["forbidden"][rollout.pos] = False
+        return None
+    rollout.note("forbidden", forbidden := ~masks)
+    if rollout.policy.seen_masks is None:
+        rollout.policy.note_masks(observations, masks)
+    return forbidden
 
 
 def sde_actor(rollout: Rollout, sample_freq: int) -> ActFunction:

@@ -15,11 +15,14 @@ from sb3_ac_family.adapters.masks import plain
 from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.experience.locals import Lazy, Locals, is_given
 from sb3_ac_family.experience.normalization import raw_rewards
-from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, on_device, on_host, select, take
+from sb3_ac_family.maths.arrays import Array, copied, like, merge_envs, namespace, on_device, on_host, select, take
 from sb3_ac_family.spaces.observations import Observations
 
 ActFunction = Callable[[Observations, Array | None], tuple[Array, Array]]
-"""From encoded observations and their masks to the policy's choices, and the actions that the env is to get."""
+"""From encoded observations and their masks to the policy's choices, and the actions that the env is to get.
+
+The choices hold only until the next call.
+"""
 Model = Any
 """A `FamilyAlgorithm`, whose hooks for the collector say how to act, and what else to do around each step."""
 
@@ -38,6 +41,8 @@ class Collector:
     """
 
     adapter: Adapter
+    is_watched = True
+    """Whether a callback sees the steps."""
 
     def __init__(self) -> None:
         self.observations: Any = None
@@ -101,7 +106,8 @@ class Collector:
         device, layout = trajectory.tensor_device, adapter.mask_layout if model.use_action_mask else None
         observations = encode(on_host(self.observations) if device is None else on_device(self.observations, device))
         trajectory.observe(observations)
-        act, is_watched, self._keeps_infos = model._actor(), is_given(callback), model._reads_infos()
+        act, self._keeps_infos = model._actor(), model._reads_infos()
+        is_watched = self.is_watched = is_given(callback)
         lazy, masks, taken, go_on = model._lazy_locals() if is_watched else {}, None, 0, True
         while go_on and not is_over(taken) and not self._starts_episodes:
             if trajectory.pos == trajectory.buffer_size:
@@ -115,11 +121,11 @@ class Collector:
                 checks.require_finite("observation", step.observations)
             observations, self.masks = encode(step.observations), step.masks
             trajectory.begin_step(choices, step.ends, step.idle)
-            if device is not None or np.count_nonzero(step.ends):
+            if step.is_eventful and (device is not None or np.count_nonzero(step.ends)):
                 self._end_episodes(model, step, observations)
             model._before_callbacks(step, observations)
             if is_watched:
-                seen = {"actions": actions, "clipped_actions": actions, "buffer_actions": choices}
+                seen = {"actions": actions, "clipped_actions": actions, "buffer_actions": copied(choices)}
                 seen |= {"new_obs": step.observations, "rewards": step.rewards, "dones": step.starts}
                 seen |= {} if masks is None else {"action_masks": masks}
                 go_on = self._show(callback, step, seen, lazy, trajectory.pos, taken)

@@ -143,7 +143,7 @@ class Trajectory:
         else:
             self.all_observations = map_arrays(lambda part, rows: written(part, self.pos, rows), stored, observations)
 
-    def note(self, name: str, values: Array, step: int | None = None) -> None:
+    def note(self, name: str, values: Array, step: int | slice | None = None) -> None:
         """Record something about a step, by default the one under way."""
         if name not in self.notes:
             self.notes[name] = blank((self.buffer_size, *values.shape), values)

@@ -24,7 +24,7 @@ KEEP_OBSERVATIONS = {
     "Autoreset", "BoundedMonitor", "ClipAction", "ClipReward", "HumanRendering", "Monitor", "NormalizeReward",
     "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection",
     "RescaleAction", "StickyAction", "TimeLimit", "TransformAction", "TransformReward", "ActionMasker",
-    "OwnTotals", "WorkerHost",
+    "WorkerHost",
 }  # fmt: skip
 """The wrappers of a single env that may be outside its normaliser. Another process tells only their names."""
 

@@ -67,9 +67,10 @@ class Categorical(Distribution):
     """Independent choices among `sizes[i]` options each. z holds their logits side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        edges = np.cumsum([0, *sizes])
+        self.edges = edges = np.cumsum([0, *sizes], dtype=np.int64)
         self._starts, self._width = edges[:-1], int(edges[-1])
         self._groups = [slice(start, stop) for start, stop in pairwise(edges.tolist())]
+        self._options = np.arange(self._width)
         self._group_of = np.repeat(np.arange(len(sizes)), sizes)
         self._members = (self._group_of[:, None] == np.arange(len(sizes))).astype(np.float32)
 
@@ -89,12 +90,17 @@ class Categorical(Distribution):
         return shifted - np.log(self._group_sums(np.exp(shifted)))
 
     def probabilities(self, outputs: Array) -> Array:
+        if isinstance(outputs, np.ndarray) and len(outputs) == len(self._groups) == 1:  # An online update's one row.
+            weights = np.exp(outputs - max(outputs.tolist()[0]))
+            return weights / sum(weights.tolist()[0])
         return namespace(outputs).exp(self.log_probabilities(outputs))
 
     def restricted(self, outputs: Array, forbidden: Array) -> Array:
         return namespace(outputs).where(forbidden, NEVER, outputs)
 
     def one_hot(self, actions: Array) -> Array:
+        if isinstance(actions, np.ndarray) and len(self._groups) == 1:
+            return (actions == self._options).astype(np.float32)
         xp, device = namespace(actions), actions.device
         chosen = xp.zeros((len(actions), self._width), dtype=xp.float32, device=device)
         chosen[xp.arange(len(actions), device=device)[:, None], actions + like(self._starts, actions)] = 1

@@ -37,12 +37,13 @@ class Sequences:
         edges = self.starts[np.flatnonzero(np.diff(self.starts // size, prepend=-1))].tolist()
         return [slice(*span) for span in pairwise([*edges, int(self.lengths.sum())])]
 
-    def by_time(self) -> tuple[np.ndarray, list[slice]]:
-        """An order of the rows by their time within a sequence, and the slice of it that each time takes.
+    def by_time(self) -> tuple[np.ndarray, np.ndarray]:
+        """An order of the rows by their time within a sequence, and the edges between the times in it.
 
         The longest sequences come first, so those that go on are always the first of those before.
         """
+        if self.are_rows:
+            return np.arange(self.count), np.array([0, self.count])
         longest_first = np.argsort(-self.lengths, kind="stable")
         times, ranks = np.nonzero(np.arange(self.lengths.max())[:, None] < self.lengths[longest_first])
-        edges = [0, *np.cumsum(np.bincount(times)).tolist()]
-        return self.starts[longest_first][ranks] + times, [slice(*span) for span in pairwise(edges)]
+        return self.starts[longest_first][ranks] + times, np.cumsum([0, *np.bincount(times)])

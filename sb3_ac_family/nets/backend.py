@@ -1,8 +1,8 @@
-"""The one place that picks NumPy or torch for a policy's networks.
+"""The one place that picks the kernels or torch for a policy's networks.
 
-torch is the reference. NumPy is chosen only on proof that it computes the same: layers of exactly known types, each
-used once, on trainable float32 weights on the CPU, with no hooks. torch has no public way to list hooks, so private
-names are read here. A name that is missing counts as a hook.
+torch is the reference. The kernels are chosen only on proof that they compute the same: layers of exactly known
+types, each used once, on trainable float32 weights on the CPU, with no hooks. torch has no public way to list hooks, so
+private names are read here. A name that is missing counts as a hook.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -18,12 +18,12 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ac_family.maths.arrays import on_device
+from sb3_ac_family.nets.compiled import CompiledNetwork, with_actions
 from sb3_ac_family.nets.descent import Descent
 from sb3_ac_family.nets.features import numpy_features
-from sb3_ac_family.nets.in_numpy import NumpyNetwork, with_actions
 from sb3_ac_family.nets.in_torch import TorchNetwork
-from sb3_ac_family.nets.layers import numpy_layers
-from sb3_ac_family.nets.lstm import Memory, NumpyLstmNetwork, Recurrence
+from sb3_ac_family.nets.layers import compiled_layers
+from sb3_ac_family.nets.lstm import CompiledLstmNetwork, Memory, Recurrence
 from sb3_ac_family.nets.network import Network
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -37,7 +37,7 @@ class Plan:
         function: What torch computes.
         example: A batch of its inputs: observations, or (observations, actions).
         extractor: With `heads`, what the function is made of if the policy's classes are ours.
-        heads: Parts in sequence on the features, as `numpy_layers` takes them. Several heads give a column each.
+        heads: Parts in sequence on the features, as `compiled_layers` takes them. Several heads give a column each.
         held: Parameters that the function uses and that its gradient leaves out.
         learning: Modules that are in training mode while it runs.
         restrict: What a mask does to its outputs.
@@ -80,7 +80,7 @@ class Networks:
         self._followers: list[tuple[Any, Any, bool]] = []
         self.batch_norms = [module for module in self._modules if vars(module).get("track_running_stats")]
 
-        fast = _all_in_numpy(plans, space) if as_planned and self._is_plain() else None
+        fast = _all_compiled(plans, space) if as_planned and self._is_plain() else None
         self.in_numpy = fast is not None
         policy.train(False)  # Gradients are those of the network that acts.
         vars(self).update(fast or self._all_in_torch(plans))
@@ -132,7 +132,11 @@ class Networks:
     def _is_plain(self) -> bool:
         patched = any("forward" in vars(module) for module in self._modules)
         return not (patched or any(self._hooks)) and all(
-            p.is_cpu and p.dtype == th.float32 and p.requires_grad and not getattr(p, "_backward_hooks", True)
+            p.is_cpu
+            and p.dtype == th.float32
+            and p.is_contiguous()
+            and p.requires_grad
+            and not getattr(p, "_backward_hooks", True)
             for p in self._policy.parameters()
         )
 
@@ -177,17 +181,18 @@ def _run(function: Callable, learning: Sequence[nn.Module], recurrent: bool, inp
                 module.training = False
 
 
-def _all_in_numpy(plans: dict[str, Plan], space: spaces.Space) -> dict[str, Network] | None:
+def _all_compiled(plans: dict[str, Plan], space: spaces.Space) -> dict[str, Network] | None:
     networks: dict[str, Network] = {}
     for name, plan in plans.items():
-        features, heads = numpy_features(plan.extractor, space), [numpy_layers(head) or [] for head in plan.heads]
+        features = numpy_features(plan.extractor, space)
+        heads: list[Any] = [compiled_layers(head) for head in plan.heads]
         if not (features and all(heads)):
             return None
         if plan.memory is None:
             features = with_actions(features) if isinstance(plan.example, tuple) else features
-            networks[name] = NumpyNetwork(features, heads)
+            networks[name] = CompiledNetwork(features, heads)
         elif type(lstm := plan.memory.lstm) is nn.LSTM and lstm.num_layers == 1 and lstm.bias:
-            networks[name] = NumpyLstmNetwork(features, plan.memory, heads[0])
+            networks[name] = CompiledLstmNetwork(features, plan.memory, heads[0])
         else:
             return None
     # Two plans may be the same network. Short of that, a weight that occurs twice is tied to another.

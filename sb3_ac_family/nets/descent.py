@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from scipy.linalg.blas import saxpy, sscal
 
+from sb3_ac_family.kernels.adam import adam_step
 from sb3_ac_family.maths.arrays import Array, like, namespace, norm
 from sb3_ac_family.nets.network import Network
 
@@ -31,7 +31,7 @@ class Descent:
         if sum(network.size for network in networks) > sum(self._sizes):
             spans = dict(zip(self._parameters, pairwise([0, *accumulate(self._sizes)]), strict=True))
             self._places = [np.r_[(slice(0), *(slice(*spans[p]) for p in net.parameters))] for net in networks]
-        self._adam: NumpyAdam | None = None
+        self._adam: CompiledAdam | None = None
 
     def step(self, *gradients: Array, max_norm: float | None = None, rate_factor: float = 1.0) -> None:
         """Take one step, given the gradient of a loss for each network, with their sum clipped to `max_norm`.
@@ -42,11 +42,11 @@ class Descent:
         length = norm(total)
         if not math.isfinite(length):
             raise ValueError("Training diverged: a gradient is NaN or infinite. Try a lower learning_rate.")
-        if max_norm is not None and length > max_norm:
-            total = total * (max_norm / length)
-        if isinstance(total, np.ndarray) and (adam := self.numpy_adam()):
-            adam.step(total, rate_factor, self._first.size)
+        factor = max_norm / length if max_norm is not None and length > max_norm else 1.0
+        if isinstance(total, np.ndarray) and (adam := self.compiled_adam()):
+            adam.step(total, factor, rate_factor, self._first.size)
             return
+        total = total if factor == 1 else total * factor
         self.optimizer.zero_grad()  # A gradient that someone else left would be applied too.
         for parameter, piece in zip(self._parameters, th.as_tensor(total).split(self._sizes), strict=True):
             parameter.grad = piece.view_as(parameter).to(parameter)
@@ -57,12 +57,12 @@ class Descent:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def numpy_adam(self) -> "NumpyAdam | None":
-        """What takes the optimiser's steps for it, if NumPy can."""
+    def compiled_adam(self) -> "CompiledAdam | None":
+        """What takes the optimiser's steps for it, if a kernel can."""
         if not _is_plain_adam(self.optimizer):
             return None
         if not (self._adam and self._adam.is_current()):
-            self._adam = NumpyAdam.of(self.optimizer, self._parameters)
+            self._adam = CompiledAdam.of(self.optimizer, self._parameters)
         return self._adam
 
     def _summed(self, gradients: Sequence[Array]) -> Array:
@@ -77,14 +77,14 @@ class Descent:
         return total
 
 
-class NumpyAdam:
-    """Adam's step on the optimiser's own state, which is moved into flat arrays so that a few calls cover all of it.
+class CompiledAdam:
+    """Adam's step on the optimiser's own state, which is moved into flat arrays so that one call covers all of it.
 
     For a small network, `optimizer.step()` spends most of its time on gathering its arguments.
     """
 
     @classmethod
-    def of(cls, optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> "NumpyAdam | None":
+    def of(cls, optimizer: th.optim.Optimizer, parameters: Sequence[th.Tensor]) -> "CompiledAdam | None":
         """None unless the optimiser has all these parameters, and has stepped each as often as the others."""
         counts = {float(optimizer.state.get(parameter, {}).get("step", 0)) for parameter in parameters}
         serves = len(counts) == 1 and set(parameters) <= set(optimizer.param_groups[0]["params"])
@@ -106,11 +106,8 @@ class NumpyAdam:
                 state[key] = view.copy_(th.as_tensor(state.get(key, 0.0)))
         self._counts, self._mean, self._square = (tensor.numpy() for tensor in flat.values())
         self._markers = [(parameter, optimizer.state[parameter]["exp_avg"]) for parameter in parameters]
-        self._change = np.zeros(sum(sizes), np.float32)
-        pieces = np.split(self._change, list(accumulate(sizes))[:-1])
-        self._pairs = [
-            (p.detach().numpy(), piece.reshape(p.shape)) for p, piece in zip(parameters, pieces, strict=True)
-        ]
+        self._memory = [parameter.detach().numpy() for parameter in parameters]
+        self._weights = np.array([(array.ctypes.data, array.size) for array in self._memory])
 
     def is_current(self) -> bool:
         """False once any of the optimiser's state has been loaded, cleared or moved, or stepped without the rest."""
@@ -121,23 +118,13 @@ class NumpyAdam:
         # Another process may be midway through counting a step of shared state.
         return self._is_shared or len(set(self._counts.tolist())) == 1
 
-    def step(self, gradient: np.ndarray, rate_factor: float = 1.0, n_scaled: int = 0) -> None:
-        """The first `n_scaled` weights move `rate_factor` times as far."""
-        group, mean, square, change = self._optimizer.param_groups[0], self._mean, self._square, self._change
-        beta1, beta2 = group["betas"]
-        self._counts += 1
-        count = self._counts.item(0)
-        correction = math.sqrt(1 - beta2**count)
-        saxpy(gradient, sscal(beta1, mean), a=1 - beta1)  # BLAS works in place, with no array in between.
-        saxpy(np.square(gradient, out=change), sscal(beta2, square), a=1 - beta2)
-        np.sqrt(square, out=change)
-        change += group["eps"] * correction
-        np.divide(mean, change, out=change)
-        change *= float(group["lr"]) * correction / (1 - beta1**count)
-        if rate_factor != 1:
-            change[:n_scaled] *= rate_factor
-        for weights, piece in self._pairs:
-            weights -= piece
+    def step(self, gradient: np.ndarray, factor: float, rate_factor: float, n_scaled: int) -> None:
+        """Down `factor` times the gradient. The first `n_scaled` weights move `rate_factor` times as far."""
+        group, gradient = self._optimizer.param_groups[0], np.ascontiguousarray(gradient, np.float32)
+        if gradient.shape != self._mean.shape:
+            raise ValueError(f"The gradient has the shape {gradient.shape}, and the weights {self._mean.shape}")
+        settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], factor, rate_factor, n_scaled)
+        adam_step(self._weights, gradient, self._counts, self._mean, self._square, *settings)
 
 
 def _is_plain_adam(optimizer: Any) -> bool:

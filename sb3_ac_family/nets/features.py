@@ -16,9 +16,10 @@ from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, like, precise
 from sb3_ac_family.maths.distributions import Categorical
 from sb3_ac_family.memory import require_memory
-from sb3_ac_family.nets.units import Standardized
+from sb3_ac_family.nets.units import CompiledStandardize, Standardized
 
 Features = Callable[[Any], np.ndarray]
+"""From a batch of observations to a contiguous float32 matrix."""
 MAX_FEATURES = 1_000_000
 
 
@@ -111,7 +112,7 @@ class FourierBasis(FixedBasis):
     def expand(self, unit: Array) -> Array:
         if isinstance(unit, th.Tensor):
             return (unit @ like(self.frequencies, unit)).float().cos()
-        return np.cos(unit @ self.frequencies).astype(np.float32)
+        return np.cos(unit @ self.frequencies).astype(np.float32, order="C")
 
 
 def require_room_to_learn(policy: nn.Module, bytes_per_weight: int) -> None:
@@ -127,8 +128,10 @@ def require_room_to_learn(policy: nn.Module, bytes_per_weight: int) -> None:
 
 def numpy_features(extractor: nn.Module, space: spaces.Space) -> Features | None:
     """SB3's preprocessing and then `extractor`, in NumPy. None if that is not known exactly."""
-    if type(extractor) is Standardized:
+    if type(extractor) is Standardized and all(map(CompiledStandardize.fits, extractor.scalers)):
         features, standardize = numpy_features(extractor.extractor, space), extractor.in_numpy()
+        if features and extractor.keys == [None]:  # Its outputs are flat already.
+            return standardize
         return features and (lambda batch: features(standardize(batch)))
     if type(extractor) is CombinedExtractor and isinstance(space, spaces.Dict):
         parts = {key: numpy_features(part, space[key]) for key, part in extractor.extractors.items()}
@@ -146,4 +149,4 @@ def numpy_features(extractor: nn.Module, space: spaces.Space) -> Features | None
         options = Categorical([int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.tolist())
         start = space.start.astype(np.int64)
         return lambda batch: options.one_hot(batch.reshape(len(batch), -1).astype(np.int64, copy=False) - start)
-    return lambda batch: batch.reshape(len(batch), -1).astype(np.float32, copy=False)
+    return lambda batch: np.ascontiguousarray(batch, np.float32).reshape(len(batch), -1)

@@ -1,16 +1,15 @@
 """The Fisher matrix F = E[∇log π ∇log πᵀ] of a policy on a batch of states, without forming it."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
+from sb3_ac_family.kernels.layers import APPEND, LINEAR
 from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap
 from sb3_ac_family.maths.distributions import Distribution, Metric
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.memory import require_memory
-from sb3_ac_family.nets.layers import Append, Layer, Linear
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.spaces.observations import Observations
 
@@ -25,24 +24,25 @@ class Fisher:
         self._actor, self._distribution, self._n_states = actor, distribution, len(actor.outputs)
         self._metrics: dict[int, Metric] = {}
 
-    def _changes(self, v: Array) -> Iterator[tuple[Linearization, Array, Array]]:
-        """For each chunk of states, Jv and MJv."""
-        for rows, chunk in self._actor.chunks():
-            if rows.start not in self._metrics:
-                self._metrics[rows.start] = self._distribution.fisher(chunk.outputs)
-            change = chunk.tangent(v)
-            yield chunk, change, self._metrics[rows.start](change)
+    def _change(self, v: Array, rows: slice, chunk: Linearization) -> tuple[Array, Array]:
+        """Jv and MJv on a chunk of states."""
+        if rows.start not in self._metrics:
+            self._metrics[rows.start] = self._distribution.fisher(chunk.outputs)
+        change = chunk.tangent(v)
+        return change, self._metrics[rows.start](change)
 
     def product(self, v: Array) -> Array:
         """Fv."""
-        return sum(chunk.gradient(weighted) for chunk, _, weighted in self._changes(v)) / self._n_states
+        shares = self._actor.map_chunks(lambda rows, chunk: chunk.gradient(self._change(v, rows, chunk)[1]))
+        return sum(shares) / self._n_states
 
     def predicted_kl(self, step: Array) -> float:
         """½ sᵀFs, the KL divergence to second order after the step s."""
         size = float(abs(step).max())  # Taken out first, since float32 cannot hold the square of every size.
         if not size:
             return 0.0
-        total = sum(dot(precise(change), precise(weighted)) for _, change, weighted in self._changes(step / size))
+        v = step / size
+        total = sum(self._actor.map_chunks(lambda rows, chunk: dot(*map(precise, self._change(v, rows, chunk)))))
         return max(total * size**2 / (2 * self._n_states), 0.0)
 
 
@@ -96,21 +96,23 @@ def kronecker_preconditioner(
     """K-FAC's approximation to v ↦ (F + diagonal)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
 
     Layers count as independent, and a linear layer's block as E[xxᵀ] ⊗ E[ggᵀ] for its input x and output gradient g.
-    The network must be one that NumPy computes.
+    The network must be one that the kernels compute.
     """
     n_bytes = network.width * (48 * network.width + 16 * len(scores))
     require_memory(n_bytes, f"kfac=True on a layer with {network.width:,} inputs", "Use kfac=False.")
     blocks: list[tuple[int, Callable[..., tuple[np.ndarray, ...]]]] = []
-    chunks: list[Any] = list(actor.chunks())
+    chunks = actor.map_chunks(lambda rows, chunk: chunk.backpropagate(scores[rows]))  # type: ignore[attr-defined]
     pieces = network.split(np.broadcast_to(diagonal, network.size))
     dampings = {parameter: float(piece.max()) for parameter, piece in zip(network.parameters, pieces, strict=True)}
-    for steps in zip(*(chunk.backpropagate(scores[rows]) for rows, chunk in chunks), strict=True):
+    for steps in zip(*chunks, strict=True):
         layer, x, dy = steps[0][0], *(np.concatenate([step[part] for step in steps]) for part in (1, 2))
         damping = dampings[layer.parameters[0]]
-        if isinstance(layer, Linear):
+        if layer.kind == LINEAR:
             blocks.append((2, _linear_block(x, dy, damping)))
+        elif layer.kind == APPEND:  # The Fisher matrix of log standard deviations is exactly 2I.
+            blocks.append((1, _diagonal_block(2 + damping)))
         else:
-            blocks += [(1, _diagonal_block(layer, rows, damping)) for rows in layer.row_gradients(x, dy)]
+            blocks += [(1, _diagonal_block(np.square(rows).mean(0) + damping)) for rows in (dy * x, dy)]
 
     def precondition(vector: np.ndarray) -> np.ndarray:
         pieces = iter(network.split(vector))
@@ -120,10 +122,8 @@ def kronecker_preconditioner(
     return precondition
 
 
-def _diagonal_block(layer: Layer, gradients: np.ndarray, damping: float) -> Callable[..., tuple[np.ndarray, ...]]:
-    # The Fisher matrix of log standard deviations is exactly 2I.
-    curvatures = 2 if isinstance(layer, Append) else np.square(gradients).mean(0)
-    return lambda v: (v / (curvatures + damping),)
+def _diagonal_block(curvatures: np.ndarray | float) -> Callable[..., tuple[np.ndarray, ...]]:
+    return lambda v: (v / curvatures,)
 
 
 def _linear_block(x: np.ndarray, dy: np.ndarray, damping: float) -> Callable[..., tuple[np.ndarray, ...]]:

@@ -5,17 +5,19 @@ A layer's state is [h, c] in one row, and the gates are in torch's order: input,
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, map_arrays, namespace, to_numpy
+from sb3_ac_family.kernels import lstm as kernels
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, concatenate, take
 from sb3_ac_family.maths.sequences import Sequences
-from sb3_ac_family.nets.in_numpy import NumpyLinearization, NumpyNetwork
-from sb3_ac_family.nets.layers import Layer, column_sums
-from sb3_ac_family.nets.network import Linearization, Network
+from sb3_ac_family.nets.compiled import KernelNetwork
+from sb3_ac_family.nets.features import Features
+from sb3_ac_family.nets.layers import Layers
+from sb3_ac_family.nets.network import Linearization
 
 CHUNK_ROWS = 4096
 
@@ -30,44 +32,34 @@ class Memory(NamedTuple):
 
 
 class Recurrence:
-    """Computes a `Memory`, by torch or on NumPy views of its weights."""
+    """Computes a `Memory` by torch."""
 
-    def __init__(self, memory: Memory, in_numpy: bool = False) -> None:
-        self.features, lstm, self.slot, self.top = memory
-        self.width = lstm.hidden_size
-        self._weights: Any = lstm.all_weights
-        if in_numpy:
-            self._weights = [[weight.detach().numpy() for weight in layer] for layer in lstm.all_weights]
-        # σ(z) = ½ + ½ tanh(z/2), so one tanh serves all four gates.
-        self._halves = like(np.array([0.5, 0.5, 1, 0.5], np.float32).repeat(self.width)[None], self._weights[0][0])
-        self._lifts = 1 - self._halves
+    def __init__(self, memory: Memory) -> None:
+        self.features, self._lstm, self.slot, self.top = memory
+        self.width = self._lstm.hidden_size
 
-    def _cell(self, z: Array, h: Array, c: Array, recurrent: Array) -> tuple[Array, Array, Array]:
-        xp, n = namespace(z), self.width
-        gates = xp.tanh((z + h @ recurrent.T) * self._halves) * self._halves + self._lifts
-        c = gates[:, n : 2 * n] * c + gates[:, :n] * gates[:, 2 * n : 3 * n]
-        return gates, gates[:, 3 * n :] * xp.tanh(c), c
+    def unroll(self, x: Array, state: Array, counts: Sequence[int] = ()) -> list[tuple[Array, Array]]:
+        """The h and c of each layer, for inputs in the order of `Sequences.by_time`, with `counts` rows at each time.
 
-    def unroll(self, x: Array, state: Array, times: Sequence[slice]) -> list[tuple[Array, Array, Array]]:
-        """The gates, h and c of each layer, for inputs in the order of `Sequences.by_time`."""
-        layers, n = [], self.width
-        for index, (reading, recurrent, *biases) in enumerate(self._weights):
-            z, steps = sum(biases, x @ reading.T), []
-            h, c = (state[:, (2 * index + part) * n : (2 * index + part + 1) * n] for part in (0, 1))
-            for rows in times:
-                going_on = slice(None if rows.stop is None else rows.stop - rows.start)
-                steps.append(self._cell(z[rows], h[going_on], c[going_on], recurrent))
-                _, h, c = steps[-1]
-            layers.append(
-                steps[0] if len(steps) == 1 else tuple(map(namespace(z).concatenate, zip(*steps, strict=True)))
-            )
-            x = layers[-1][1]
+        Without `counts` it takes one step, in a form that `export` can trace for any number of rows.
+        """
+        layers, states = [], state.split(self.width, dim=1)
+        for index, (reading, recurrent, *biases) in enumerate(self._lstm.all_weights):
+            h, c, steps = states[2 * index], states[2 * index + 1], []
+            inputs = sum(biases, x @ reading.T)
+            for z in inputs.split(counts) if counts else [inputs]:
+                h, c = (h[: len(z)], c[: len(z)]) if counts else (h, c)
+                i, f, g, o = (z + h @ recurrent.T).chunk(4, dim=1)
+                c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+                steps.append((h := o.sigmoid() * c.tanh(), c))
+            layers.append(concatenate(steps))
+            x = layers[-1][0]
         return layers
 
     def advance(self, observations: Any, memory: Array) -> Array:
         """This LSTM's state after one step."""
-        layers = self.unroll(self.features(observations), memory[:, self.slot], [slice(None)])
-        return namespace(memory).concatenate([part for layer in layers for part in layer[1:]], axis=1)
+        layers = self.unroll(self.features(observations), memory[:, self.slot])
+        return th.cat([part for layer in layers for part in layer], dim=1)
 
     def outputs(self, state: Array) -> Array:
         """The network's outputs at the step that led to `state`."""
@@ -77,29 +69,49 @@ class Recurrence:
         sequences = Sequences(inputs)
         if sequences.are_rows:
             return self.outputs(self.advance(inputs["observations"], inputs["memory"]))
-        order, times = sequences.by_time()
-        x, state = self.features(inputs["observations"])[order], inputs["memory"][order[times[0]], self.slot]
-        return self.top(self.unroll(x, state, times)[-1][1][np.argsort(order)])
+        order, edges = sequences.by_time()
+        x, state = self.features(inputs["observations"])[order], inputs["memory"][order[: edges[1]], self.slot]
+        return self.top(self.unroll(x, state, np.diff(edges).tolist())[-1][0][np.argsort(order)])
 
 
-class NumpyLstmNetwork(Network):
-    """Fixed features, an LSTM of one layer, and then `layers`."""
+class CompiledRecurrence:
+    """The same by the kernels, for an LSTM of one layer."""
 
-    def __init__(self, features: Callable, memory: Memory, layers: list[Layer]) -> None:
-        self.head = NumpyNetwork(np.asarray, [layers])
-        super().__init__([*memory.lstm.all_weights[0], *self.head.parameters])
-        self.recurrence = Recurrence(memory._replace(features=features, top=self.head.compute), in_numpy=True)
-        self.recurrent_weights = memory.lstm.weight_hh_l0.detach().numpy()  # type: ignore[operator]
+    def __init__(self, features: Features, memory: Memory, head: Layers) -> None:
+        self.features, self.slot, self.head, self.width = features, memory.slot, head, memory.lstm.hidden_size
+        self._weights = [weight.detach().numpy() for weight in memory.lstm.all_weights[0]]
+        self.recurrent = self._weights[1]
 
-    def own(self, batch: Any) -> Any:
-        return map_arrays(to_numpy, batch)
+    def unroll(self, x: np.ndarray, memory: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For rows in the order of time: the last states, each h, the h before it, and the kernels' slopes."""
+        reading, recurrent, bias, second_bias = self._weights
+        z = x.dot(reading.T)
+        z += bias + second_bias
+        state = np.array(memory[:, self.slot], np.float32, order="C")
+        if state.shape != (edges[1], 2 * self.width):
+            raise ValueError(f"The memory has the shape {state.shape}, and must have {(edges[1], 2 * self.width)}")
+        return state, *kernels.unroll(z, recurrent, edges, state)
+
+    def advance(self, observations: Any, memory: np.ndarray) -> np.ndarray:
+        x = self.features(observations)
+        return self.unroll(x, memory, np.array([0, len(x)]))[0]
+
+    def outputs(self, state: np.ndarray) -> np.ndarray:
+        return self.head.forward(np.ascontiguousarray(state[:, : self.width]))[0]
+
+
+class CompiledLstmNetwork(KernelNetwork):
+    """Fixed features, an LSTM of one layer, and then `head`."""
+
+    def __init__(self, features: Features, memory: Memory, head: Layers) -> None:
+        super().__init__([*memory.lstm.all_weights[0], *head.parameters])
+        self.recurrence = CompiledRecurrence(features, memory, head)
 
     def chunk_rows(self, inputs: Any) -> int:
         return min(CHUNK_ROWS, self.most_rows)
 
     def compute(self, inputs: PolicyInputs) -> np.ndarray:
-        assert self.recurrence
-        return self.recurrence(inputs)
+        return self.differentiate(inputs).outputs
 
     def differentiate(self, inputs: PolicyInputs) -> "LstmLinearization":
         return LstmLinearization(self, inputs)
@@ -108,57 +120,27 @@ class NumpyLstmNetwork(Network):
 class LstmLinearization(Linearization):
     """Backpropagation through time, and its transpose. Within it, rows are in the order of time."""
 
-    def __init__(self, network: NumpyLstmNetwork, inputs: PolicyInputs) -> None:
-        recurrence, sequences = network.recurrence, Sequences(inputs)
-        assert recurrence
-        self._network, n = network, recurrence.width
-        if sequences.are_rows:
-            self._order, self._times = np.arange(sequences.count), [slice(0, sequences.count)]
-        else:
-            self._order, self._times = sequences.by_time()
+    def __init__(self, network: CompiledLstmNetwork, inputs: PolicyInputs) -> None:
+        self._network, lstm = network, network.recurrence
+        self._head, (self._order, edges) = lstm.head, Sequences(inputs).by_time()
         self._unorder = np.argsort(self._order)
-        self._x = recurrence.features(inputs["observations"])[self._order]
-        first = inputs["memory"][self._order[self._times[0]], recurrence.slot]
-        ((self._gates, h, self._c),) = recurrence.unroll(self._x, first, self._times)
-        steps = zip(self._times, self._times[1:], strict=False)
-        before = [slice(rows.start, rows.start + later.stop - later.start) for rows, later in steps]
-        self._h_before = np.concatenate([first[:, :n], *(h[rows] for rows in before)])
-        self._c_before = np.concatenate([first[:, n:], *(self._c[rows] for rows in before)])
-        self._head = NumpyLinearization(network.head, h)
-        self.outputs = self._head.outputs[self._unorder]
-
-    @cached_property
-    def _slopes(self) -> tuple[np.ndarray, ...]:
-        """With z the gates' inputs: ∂c/∂z for the first three gates, ∂h/∂z for the last, ∂h/∂c and ∂c/∂c_before."""
-        (i, f, g, o), squashed = np.split(self._gates, 4, axis=1), np.tanh(self._c)
-        of_c = np.stack([g * i * (1 - i), self._c_before * f * (1 - f), i * (1 - g * g)], axis=1)
-        return of_c, squashed * o * (1 - o), o * (1 - squashed * squashed), f.copy()
+        self._x = take(lstm.features(inputs["observations"]), self._order)
+        _, self._h, self._h_before, slopes = lstm.unroll(self._x, inputs["memory"][self._order[: edges[1]]], edges)
+        self._through_time = (lstm.recurrent, edges, slopes)
+        outputs, self._work = self._head.forward(self._h)
+        self.outputs = outputs[self._unorder]
 
     def gradient(self, u: np.ndarray) -> np.ndarray:
-        of_c, of_h, through_c, forget = self._slopes
-        head_gradient, dh = self._head.gradients_with_input(u[self._order])
-        dz, later_h, later_c = np.empty((len(dh), 4, dh.shape[1]), np.float32), dh[:0], dh[:0]
-        for rows in reversed(self._times):
-            h = dh[rows]
-            h[: len(later_h)] += later_h
-            c = through_c[rows] * h
-            c[: len(later_c)] += later_c
-            dz[rows, :3], dz[rows, 3] = of_c[rows] * c[:, None], of_h[rows] * h
-            later_h, later_c = dz[rows].reshape(len(h), -1) @ self._network.recurrent_weights, forget[rows] * c
-        flat = dz.reshape(len(dz), -1)
-        biases = column_sums(flat)
-        return np.concatenate([flat.T @ self._x, flat.T @ self._h_before, biases, biases, head_gradient], axis=None)
+        head_gradient, dh = self._head.backward(self._h, self._work, u[self._order], 1, to_input=True)
+        dz = kernels.unroll_backward(dh, *self._through_time)
+        biases = dz.sum(0)
+        return np.concatenate([dz.T @ self._x, dz.T @ self._h_before, biases, biases, head_gradient], axis=None)
 
     def tangent(self, v: np.ndarray) -> np.ndarray:
-        of_c, of_h, through_c, forget = self._slopes
         v = v.astype(np.float32, copy=False)
-        reading, recurrent, *biases = self._network.split(v)[:4]
-        direct = self._x @ reading.T + self._h_before @ recurrent.T + sum(biases)
-        dh = np.empty_like(of_h)
-        h = c = np.zeros_like(of_h[self._times[0]])
-        for rows in self._times:
-            count = rows.stop - rows.start
-            dz = (direct[rows] + h[:count] @ self._network.recurrent_weights.T).reshape(count, 4, -1)
-            c = forget[rows] * c[:count] + np.einsum("rgn,rgn->rn", of_c[rows], dz[:, :3])
-            h = dh[rows] = of_h[rows] * dz[:, 3] + through_c[rows] * c
-        return self._head.tangent(v[len(v) - self._network.head.size :], dh)[self._unorder]
+        reading, recurrent, bias, second_bias = self._network.split(v)[:4]
+        dz = self._x @ reading.T
+        dz += self._h_before @ recurrent.T
+        dz += bias + second_bias
+        dh = kernels.unroll_tangent(dz, *self._through_time)
+        return self._head.tangent(self._h, self._work, v[len(v) - self._head.size :], dh)[self._unorder]

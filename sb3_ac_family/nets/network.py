@@ -5,7 +5,7 @@ chunks, which stay in the processor's cache and bound the memory in use.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -40,9 +40,9 @@ class Linearization(ABC):
     def tangent(self, v: Array) -> Array:
         """Jv: how the outputs move as θ moves along v."""
 
-    def chunks(self) -> Iterator[tuple[slice, "Linearization"]]:
-        """Each chunk's rows, with the linearization on them."""
-        yield slice(None), self
+    def map_chunks(self, function: Callable[[slice, "Linearization"], Any]) -> Iterable[Any]:
+        """`function` of each chunk's rows and of the linearization on them, in order."""
+        return [function(slice(None), self)]
 
 
 class Network(ABC):
@@ -113,10 +113,13 @@ class Network(ABC):
             return sequences.spans(size)
         return [slice(first, first + size) for first in range(0, n_rows(inputs), size)]
 
+    def map_spans(self, function: Callable[[slice], Any], spans: list[slice]) -> Iterable[Any]:
+        return map(function, spans)
+
     def __call__(self, inputs: Any) -> Array:
         if n_rows(inputs) <= self.chunk_rows(inputs):
             return self.evaluate(inputs)
-        return concatenate(self.evaluate(take(inputs, rows)) for rows in self.spans(inputs))
+        return concatenate(self.map_spans(lambda rows: self.evaluate(take(inputs, rows)), self.spans(inputs)))
 
     def linearize(self, inputs: Any) -> Linearization:
         if n_rows(inputs) <= self.chunk_rows(inputs):
@@ -139,24 +142,31 @@ class Network(ABC):
 class ChunkedLinearization(Linearization):
     def __init__(self, network: Network, inputs: Any) -> None:
         self._network, self._inputs, self._spans = network, inputs, network.spans(inputs)
+        self._kept: dict[int, Linearization] = {}
         limit = network.kept_rows(inputs)
-        self._kept = [network.linearize_whole(take(inputs, rows)) for rows in self._spans if rows.start < limit]
-        others = [network.evaluate(take(inputs, rows)) for rows in self._spans[len(self._kept) :]]
-        self.outputs = concatenate([*(chunk.outputs for chunk in self._kept), *others])
 
-    def chunks(self) -> Iterator[tuple[slice, Linearization]]:
-        yield from zip(self._spans, self._kept, strict=False)
-        for rows in self._spans[len(self._kept) :]:
-            yield rows, self._network.linearize_whole(take(self._inputs, rows))
+        def outputs(rows: slice) -> Array:
+            if rows.start >= limit:
+                return network.evaluate(take(inputs, rows))
+            self._kept[rows.start] = network.linearize_whole(take(inputs, rows))
+            return self._kept[rows.start].outputs
+
+        self.outputs = concatenate(network.map_spans(outputs, self._spans))
+
+    def map_chunks(self, function: Callable[[slice, Linearization], Any]) -> Iterable[Any]:
+        def apply(rows: slice) -> Any:
+            return function(rows, self._kept.get(rows.start) or self._network.linearize_whole(take(self._inputs, rows)))
+
+        return self._network.map_spans(apply, self._spans)
 
     def gradient(self, u: Array) -> Array:
-        return sum(chunk.gradient(u[rows]) for rows, chunk in self.chunks())
+        return sum(self.map_chunks(lambda rows, chunk: chunk.gradient(u[rows])))
 
     def row_gradients(self, u: Array) -> Array:
-        return concatenate(chunk.row_gradients(u[rows]) for rows, chunk in self.chunks())
+        return concatenate(self.map_chunks(lambda rows, chunk: chunk.row_gradients(u[rows])))
 
     def action_gradient(self, u: Array) -> Array:
-        return concatenate(chunk.action_gradient(u[rows]) for rows, chunk in self.chunks())
+        return concatenate(self.map_chunks(lambda rows, chunk: chunk.action_gradient(u[rows])))
 
     def tangent(self, v: Array) -> Array:
-        return concatenate(chunk.tangent(v) for _, chunk in self.chunks())
+        return concatenate(self.map_chunks(lambda _, chunk: chunk.tangent(v)))

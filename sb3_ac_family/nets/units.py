@@ -11,6 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
+from sb3_ac_family.kernels.acting import standardize
+from sb3_ac_family.kernels.compiling import load_kernels
 from sb3_ac_family.maths.arrays import Array, like, namespace, precise
 from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, typical_deviation
 
@@ -67,25 +69,6 @@ class Standardize(nn.Module):
     def forward(self, x: th.Tensor) -> th.Tensor:
         y = ((precise(x) - self.origin if self.wide else x).float() - self.mean) * self.inverse_std
         return th.where(self.n_batches > 0, compressed(y, self.limits[0], self.limits[1]), y)
-
-    def in_numpy(self) -> Callable[[np.ndarray], np.ndarray]:
-        # Rows of one, because NumPy is quickest on arrays of the same shape.
-        origin, mean, inverse_std = (buffer.numpy()[None] for buffer in (self.origin, self.mean, self.inverse_std))
-        n_batches, limits, wide = self.n_batches.numpy(), self.limits.numpy(), self.wide
-
-        def standardize(x: np.ndarray) -> np.ndarray:
-            if wide:
-                x = x - origin
-            if len(x) > 64 and x[0].size < 32:  # NumPy is slow along a short last axis.
-                x = np.asfortranarray(x)
-            y = x.astype(np.float32, copy=False) - mean
-            y *= inverse_std
-            sizes = np.abs(y).ravel("K")
-            if len(y) and sizes.item(sizes.argmax()) > KNEE and n_batches.item() > 0:  # `max` is slower.
-                return compressed(y, limits[0], limits[1])
-            return y
-
-        return standardize
 
     def observe(self, batch: Array, share: float = 1.0) -> tuple[Array, Array]:
         """Average a batch into the statistics, with a `share` of its usual weight.
@@ -161,6 +144,25 @@ class Standardize(nn.Module):
         return factor, offset
 
 
+class CompiledStandardize:
+    """The same by a kernel, on the same buffers. Its outputs are flat."""
+
+    def __init__(self, scaler: Standardize) -> None:
+        load_kernels()
+        buffers = (scaler.origin, scaler.mean, scaler.inverse_std, scaler.limits, scaler.n_batches)
+        self._memory, self.width = [buffer.numpy() for buffer in buffers], scaler.mean.numel()
+        self.addresses = np.array([array.ctypes.data for array in self._memory])
+
+    @staticmethod
+    def fits(scaler: Any) -> bool:
+        """Whether its buffers are still laid out as the kernel reads them."""
+        has_shapes = scaler.origin.shape == scaler.mean.shape == scaler.inverse_std.shape and len(scaler.limits) == 2
+        return has_shapes and all(own.dtype == th.float32 and own.is_contiguous() for own in scaler.buffers())
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return standardize(self.addresses, np.ascontiguousarray(x, np.float64).reshape(len(x), self.width))
+
+
 def _reciprocal(x: Array, least: float = 1e-30) -> Array:
     return (x > least) / x.clip(least)
 
@@ -195,7 +197,7 @@ class Standardized(BaseFeaturesExtractor):
 
     def in_numpy(self) -> Callable[[Any], Any]:
         """The standardising alone, without the extractor."""
-        scalers = [scaler.in_numpy() for scaler in self.scalers]  # type: ignore[operator]
+        scalers = [CompiledStandardize(scaler) for scaler in self.scalers]  # type: ignore[arg-type]
         return scalers[0] if self.keys == [None] else lambda observations: self._scaled(observations, scalers)
 
     def observe(self, observations: Any, readers: Collection[nn.Module] = (), share: float = 1.0) -> None:

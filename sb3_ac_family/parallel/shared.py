@@ -22,7 +22,7 @@ class SharedState:
             tensor.share_memory_()
         networks = self.policy.networks()
         if networks.in_numpy:  # This moves Adam's state, which must happen once and not in each worker.
-            networks.descent(self.policy.optimizer, networks.actor, networks.critic).numpy_adam()
+            networks.descent(self.policy.optimizer, networks.actor, networks.critic).compiled_adam()
         self._first_steps = [float(count) for count in _step_counts(source)]
         # A slot for each worker: with one writer, a count needs no lock and loses no increment.
         self.n_updates = th.zeros(n_workers, dtype=th.int64).share_memory_()

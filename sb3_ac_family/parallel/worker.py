@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ac_family.core.policy_gradient import Batch
 from sb3_ac_family.experience.collector import Collector, Model
 from sb3_ac_family.maths.arrays import concatenate, copied, take
+from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.parallel.processes import Channel
 from sb3_ac_family.parallel.shared import SharedState
 
@@ -92,7 +93,8 @@ class Worker(BaseCallback):
         model.set_random_seed(self._seeds[channel.index])
         self._position.row(channel.index).give_to(model)
         self.locals = model.collector.locals
-        model.work(self)
+        with one_blas_thread():
+            model.work(self)
         return Position.of(model)
 
     def has_work(self) -> bool:

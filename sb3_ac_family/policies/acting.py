@@ -1,6 +1,5 @@
 """From an actor's outputs to the env's actions, with masks and with memory."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch as th
 
 from sb3_ac_family.maths.arrays import Array, namespace, on_host, sigmoid, to_numpy
 from sb3_ac_family.maths.distributions import Categorical, Distribution
-from sb3_ac_family.policies.base import NetworkPolicy
+from sb3_ac_family.policies.base import NetworkPolicy, TorchNoise
 from sb3_ac_family.policies.distributions import log_bin_mass
 from sb3_ac_family.policies.masks import RemembersMasks
 from sb3_ac_family.spaces.observations import Observations
@@ -49,14 +48,6 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
 
     # Acting outside `learn`
 
-    @property
-    def _lock(self) -> Any:
-        """SB3's distribution holds the parameters of its last call, so threads must take turns with it."""
-        return vars(self).setdefault("_predicting", threading.RLock())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_predicting"}
-
     def predict(
         self,
         observation: Any,
@@ -67,14 +58,16 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
     ) -> tuple[np.ndarray, Any]:
         """As SB3's, among the actions that `action_masks` allows."""
         if action_masks is None and not (self.seen_masks or self.memory_size):
-            with self._lock:
-                return super().predict(observation, state, episode_start, deterministic)
+            return super().predict(observation, state, episode_start, deterministic)
         outputs, state, is_batch = self._allowed_outputs(observation, state, episode_start, action_masks)
-        # As in SB3, the draws follow torch's generator.
-        rng = None if deterministic else np.random.default_rng(int(th.randint(2**62, ())))
-        noise = 0.0 if rng is None else self.distribution.noise(rng, (len(outputs),))
-        actions = self.decode(self.distribution.sample(outputs, noise))
+        actions = self._actions_from(outputs, None if deterministic else TorchNoise)
         return actions if is_batch else actions.squeeze(axis=0), state
+
+    def _actions_from(self, outputs: np.ndarray, rng: Any) -> np.ndarray:
+        distribution = self.action_codec.distribution
+        return self.decode(
+            distribution.sample(outputs, 0.0 if rng is None else distribution.noise(rng, (len(outputs),)))
+        )
 
     def action_probabilities(
         self, observation: Any, action_masks: Any = None, state: Any = None, episode_start: np.ndarray | None = None
@@ -92,7 +85,7 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
     def _allowed_outputs(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> tuple[Array, Any, bool]:
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")
-        tensors, is_batch = self.obs_to_tensor(observation)
+        tensors, is_batch = self._for_kernels(observation) or self.obs_to_tensor(observation)
         with self._lock:
             outputs, state = self._outputs_for(tensors, state, episode_start)
         masks = self.masks_for(observation, masks, len(outputs), lambda row: f"for observation {row} of those given")

@@ -18,7 +18,7 @@ from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.value_units import ValueHead
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.agreement import INNER_METHODS
-from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm
+from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm, is_users
 from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, require_known
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
@@ -222,11 +222,6 @@ class CnnPolicy(MlpPolicy, ActorCriticCnnPolicy):
 
 class MultiInputPolicy(MlpPolicy, MultiInputActorCriticPolicy):
     """SB3's `MultiInputActorCriticPolicy`, for Dict and Tuple observations."""
-
-
-def is_users(policy_class: Any) -> bool:
-    known = ("sb3_ac_family.", "stable_baselines3.", "sb3_contrib.common.recurrent.", "torch.")
-    return not getattr(policy_class, "__module__", "").startswith(known)
 
 
 @cache

@@ -1,9 +1,12 @@
 """What the policies with networks share. Their public methods speak the env's spaces and units, as SB3's do."""
 
-from abc import abstractmethod
+import threading
+from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
@@ -14,10 +17,13 @@ from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.nets.backend import Networks, Plan
 from sb3_ac_family.nets.grids import CombinedWithGrids, SmallCNN, is_grid, small_images
 from sb3_ac_family.nets.units import Standardized, first_standardized
+from sb3_ac_family.policies.agreement import INNER_METHODS, OUTER_METHODS
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
+
+PREDICTING = frozenset({*INNER_METHODS, *OUTER_METHODS})
 
 
 class ReadsObservations(SavesSafely):
@@ -109,14 +115,63 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         if action_masks is not None:
             MaskLayout(self.action_space)  # It refuses a Box.
-        actions, state = super().predict(observation, state, episode_start, deterministic)
+        if found := self._for_kernels(observation):
+            outputs = self.networks(checked=False).actor(found[0])
+            actions = self._actions_from(outputs, None if deterministic else TorchNoise)
+            return actions if found[1] else actions.squeeze(axis=0), state
+        with self._lock:
+            actions, state = super().predict(observation, state, episode_start, deterministic)
         space = self.action_space
         if isinstance(space, spaces.Box):  # SB3 computes in float32, and its rescaling can round past a bound.
             actions = np.asarray(np.clip(actions, space.low, space.high))
         return actions.astype(space.dtype), state
 
+    def _for_kernels(self, observation: Any) -> tuple[Observations, bool] | None:
+        """A batch for the compiled actor, and whether it came as one. None leaves the observation to SB3's path."""
+        if _has_users_class(type(self)) or not PREDICTING.isdisjoint(vars(self)) or not self.networks().in_numpy:
+            return None
+        if self.training:  # SB3's `predict` leaves it so.
+            self.train(False)
+        return self.observation_codec.as_batch(observation if type(observation) is np.ndarray else on_host(observation))
+
+    @abstractmethod
+    def _actions_from(self, outputs: np.ndarray, rng: Any) -> np.ndarray:
+        """The env's actions for the actor's outputs. With no generator they are the greedy ones."""
+
+    @property
+    def _lock(self) -> Any:
+        """SB3's distribution holds the parameters of its last call, so threads must take turns with it."""
+        return vars(self).setdefault("_predicting", threading.RLock())
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_networks": None}
+        kept = {name: value for name, value in super().__getstate__().items() if name != "_predicting"}
+        return kept | {"_networks": None}
+
+
+class TorchNoise:
+    """What a distribution asks of a NumPy generator, from torch's. That is the one that SB3's `predict` follows."""
+
+    @staticmethod
+    def gumbel(size: tuple[int, ...]) -> np.ndarray:
+        return -np.log(th.empty(size, dtype=th.float32).exponential_().numpy() + 1e-30)
+
+    @classmethod
+    def logistic(cls, size: tuple[int, ...]) -> np.ndarray:
+        return cls.gumbel(size) - cls.gumbel(size)
+
+    @staticmethod
+    def standard_normal(size: tuple[int, ...], dtype: Any) -> np.ndarray:
+        return th.randn(size, dtype=th.float32).numpy()
+
+
+def is_users(policy_class: Any) -> bool:
+    known = ("sb3_ac_family.", "stable_baselines3.", "sb3_contrib.common.recurrent.", "torch.")
+    return not getattr(policy_class, "__module__", "").startswith(known)
+
+
+@cache
+def _has_users_class(policy_class: type) -> bool:
+    return any(is_users(kind) for kind in policy_class.__mro__ if kind not in (ABC, object))
 
 
 def add_layer_norm(layers: nn.Sequential, before: int | None = None) -> None:

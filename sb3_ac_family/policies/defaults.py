@@ -6,6 +6,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 
+from sb3_ac_family.nets.threads import one_torch_thread
 from sb3_ac_family.policies.actor_critic import MlpPolicy, is_users
 from sb3_ac_family.policies.recurrent import adapted, has_memory
 from sb3_ac_family.spaces.actions import FIRST_LOG_STD, ActionCodec
@@ -41,7 +42,8 @@ def build_policy(
 ) -> MlpPolicy:
     if not arguments.pop("even_bins", False) and ActionCodec(action_space).has_bins:
         arguments["even_bins"] = False
-    policy = adapted(policy_class, extension)(observation_space, action_space, lr_schedule, **arguments)
+    with one_torch_thread():
+        policy = adapted(policy_class, extension)(observation_space, action_space, lr_schedule, **arguments)
     for parameter in policy.value_net.parameters() if isinstance(policy.value_net, th.nn.Linear) else ():
         th.nn.init.zeros_(parameter)  # V starts at 0, which is in proportion to rewards of any size.
     return policy

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ContinuousCritic
@@ -10,6 +11,7 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from sb3_ac_family import checks
+from sb3_ac_family.maths.pathwise import Actions
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import Standardized
 from sb3_ac_family.nets.value_units import ValueUnit
@@ -140,6 +142,11 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         return self.actor(observation, deterministic)
+
+    def _actions_from(self, outputs: np.ndarray, rng: Any) -> np.ndarray:
+        shape = (len(outputs), self.action_codec.low.size)
+        noise = rng.standard_normal(shape, np.float32) if rng and self.stochastic else None
+        return self.action_codec.decode(Actions(outputs[:, : shape[1]] if noise is None else outputs, noise).values)
 
     def _plans(self) -> dict[str, Plan]:
         """Batch norm and dropout are in training mode in `learning_actor` and `learning_critic`, and in no other."""

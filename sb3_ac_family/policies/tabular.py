@@ -71,9 +71,12 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
         """Probabilities that are equal among the best actions."""
         return normalised(self.best(states, masks))
 
-    def pick(self, states: np.ndarray, masks: np.ndarray | None, noise: np.ndarray) -> np.ndarray:
-        """The best allowed actions after adding `noise`. Uniform noise breaks ties; times `EXPLORE`, it decides."""
-        scores = noise + self.best(states, masks)
+    def pick(self, states: np.ndarray, masks: np.ndarray | None, noise: np.ndarray, best: Any = None) -> np.ndarray:
+        """The best allowed actions after adding `noise`. Uniform noise breaks ties; times `EXPLORE`, it decides.
+
+        `best` is that of all states, if it is known.
+        """
+        scores = noise + (self.best(states, masks) if best is None else best.take(states, axis=0))
         return (scores if masks is None else np.where(masks, scores, -1)).argmax(axis=1)
 
     def probabilities(self, states: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

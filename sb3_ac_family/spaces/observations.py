@@ -54,6 +54,14 @@ def from_zero(observations: Observations, space: spaces.Space) -> Observations:
     return observations
 
 
+def _as_batch(values: Any, space: spaces.Space) -> tuple[np.ndarray, bool] | None:
+    if not (isinstance(values, np.ndarray) and values.size and values.dtype.kind in "fiub"):
+        return None
+    if values.shape == space.shape:
+        return values[None], False
+    return (values, True) if values.ndim and values.shape[1:] == space.shape else None
+
+
 class ObservationCodec:
     """Lays out an env's observations, single or batched, and refuses discrete ones that are outside their space."""
 
@@ -65,6 +73,7 @@ class ObservationCodec:
             self._low = np.asarray(getattr(env_space, "start", 0), np.int64)
             sizes = env_space.n if isinstance(env_space, spaces.Discrete) else getattr(env_space, "nvec", 2)
             self._high = self._low + sizes - 1
+            self._range = range(int(self._low.max()), int(self._high.min()) + 1)
 
     def encode(self, observation: Any) -> Observations:
         if self._passes:
@@ -75,6 +84,16 @@ class ObservationCodec:
             values = np.asarray(observation)
             return maybe_transpose(values, self.space) if self.env_space.shape else values[..., None]
         return self._encode_countable(observation)
+
+    def as_batch(self, observation: Any) -> tuple[Observations, bool] | None:
+        """An encoded batch, and whether it came as one. None unless each part has just its shape, or a batch's."""
+        encoded, space = self.encode(observation), self.space
+        if not self._parts:
+            return _as_batch(encoded, space)
+        parts: Any = {key: _as_batch(encoded[key], part) for key, part in space.spaces.items()}  # type: ignore[attr-defined]
+        if None in parts.values() or len({(len(batch), is_batch) for batch, is_batch in parts.values()}) > 1:
+            return None
+        return {key: batch for key, (batch, _) in parts.items()}, next(iter(parts.values()))[1]
 
     def encode_tensors(self, batch: Any) -> Observations:
         """The same for a batch of tensors, which stay on their device. Their values are not looked at."""
@@ -90,6 +109,8 @@ class ObservationCodec:
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             raise self._misfit(observation)
         values, shape = np.asarray(observation), self.env_space.shape or ()
+        if not shape and values.size == 1 and values.dtype.kind == "i" and values.item() in self._range:
+            return values
         batch_shape = values.shape[: values.ndim - len(shape)]
         if values.shape != batch_shape + shape:
             raise self._misfit(observation)

@@ -38,8 +38,9 @@ def test_forward_and_the_distribution_agree_with_predict(case, name):
         predicted = policy.predict(OBSERVATIONS.numpy(), deterministic=True)[0]
     with th.no_grad():
         actions, values, log_probs = policy(OBSERVATIONS, deterministic=True)
-        np.testing.assert_allclose(actions, predicted)
-        np.testing.assert_allclose(policy.get_distribution(OBSERVATIONS).mode().reshape(actions.shape), predicted)
+        # `predict` is computed by the kernels, which round float32 in another order than torch.
+        for computed in (actions, policy.get_distribution(OBSERVATIONS).mode().reshape(actions.shape)):
+            np.testing.assert_allclose(computed, predicted, rtol=1e-6, atol=2e-7)
         scored_values, scored, _ = policy.evaluate_actions(OBSERVATIONS, th.as_tensor(predicted))
     np.testing.assert_allclose(scored, log_probs, atol=1e-6)
     np.testing.assert_allclose(scored_values, values)
@@ -74,7 +75,7 @@ def test_sb3s_export_recipe(name):
     traced = th.jit.trace(Exportable(model.policy).eval(), OBSERVATIONS[:1])
     for observation in OBSERVATIONS:
         wanted = model.predict(observation.numpy(), deterministic=True)[0]
-        np.testing.assert_allclose(traced(observation[None])[0].detach()[0], wanted, rtol=1e-6)
+        np.testing.assert_allclose(traced(observation[None])[0].detach()[0], wanted, rtol=1e-6, atol=2e-7)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_squashed_policy_leaves_the_scaling_to_unscale_action(name, options):
     assert model.policy.squash_output
     assert np.abs(squashed).max() < 1
     wanted = model.predict(OBSERVATIONS.numpy(), deterministic=True)[0]
-    np.testing.assert_allclose(model.policy.unscale_action(squashed), wanted, rtol=1e-6)
+    np.testing.assert_allclose(model.policy.unscale_action(squashed), wanted, rtol=1e-6, atol=2e-7)
 
 
 @pytest.mark.parametrize(("name", "shown"), [("Box", [18.0, -1.0]), ("whole", [1, 5]), ("Discrete", -1)])

@@ -72,11 +72,12 @@ class DoubledLinear(nn.Linear):
     [
         lambda policy: policy.action_net.register_forward_hook(lambda _, __, output: 2 * output),
         lambda policy: setattr(policy, "action_net", DoubledLinear(4, 3)),
-        lambda policy: policy.mlp_extractor.policy_net.append(nn.Mish()),
+        lambda policy: policy.mlp_extractor.policy_net.append(nn.Softsign()),
         lambda policy: policy.action_net.bias.requires_grad_(False),
         lambda policy: nn.utils.parametrizations.weight_norm(policy.action_net),
+        lambda policy: setattr(policy.action_net.weight, "data", policy.action_net.weight.data.T.contiguous().T),
     ],
-    ids=["hook", "subclass", "other activation", "frozen", "parametrised"],
+    ids=["hook", "subclass", "other activation", "frozen", "parametrised", "transposed"],
 )
 def test_anything_unknown_runs_in_torch(change):
     policy = random_policy()

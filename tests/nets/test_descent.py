@@ -8,10 +8,10 @@ import pytest
 import torch as th
 from torch import nn
 
+from sb3_ac_family.nets.compiled import CompiledNetwork
 from sb3_ac_family.nets.descent import Descent
-from sb3_ac_family.nets.in_numpy import NumpyNetwork
 from sb3_ac_family.nets.in_torch import TorchNetwork
-from sb3_ac_family.nets.layers import numpy_layers
+from sb3_ac_family.nets.layers import compiled_layers
 from tests.networks import vector
 from tests.probes import leaves
 
@@ -25,7 +25,7 @@ class Twins:
         self.twin, self.rng = copy.deepcopy(self.module), np.random.default_rng(0)
         self.optimizers = [th.optim.Adam(each.parameters(), 0.1, **options) for each in (self.module, self.twin)]
         self.descents = {
-            first: Descent(self.optimizers[0], [NumpyNetwork(np.asarray, [numpy_layers([self.module[first:]])])])
+            first: Descent(self.optimizers[0], [CompiledNetwork(np.asarray, [compiled_layers([self.module[first:]])])])
             for first in (0, 2)
         }
 
@@ -44,7 +44,7 @@ class Twins:
 
     @property
     def in_numpy(self):
-        return self.descents[0].numpy_adam() is not None
+        return self.descents[0].compiled_adam() is not None
 
 
 @pytest.mark.parametrize(
@@ -96,10 +96,10 @@ def test_a_change_to_part_of_the_state_counts(change):
 def test_shared_state_stays_in_place_while_another_process_counts_a_step():
     module = nn.Linear(2, 1).share_memory()
     optimizer = th.optim.Adam(module.parameters())
-    descent = Descent(optimizer, [NumpyNetwork(np.asarray, [numpy_layers([module])])])
-    adam = descent.numpy_adam()
+    descent = Descent(optimizer, [CompiledNetwork(np.asarray, [compiled_layers([module])])])
+    adam = descent.compiled_adam()
     optimizer.state[module.weight]["step"] += 1
-    assert descent.numpy_adam() is adam
+    assert descent.compiled_adam() is adam
     assert all(tensor.is_shared() for state in optimizer.state.values() for tensor in state.values())
 
 

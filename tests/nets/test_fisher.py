@@ -6,7 +6,7 @@ import torch as th
 from torch import nn
 
 from sb3_ac_family import NPG
-from sb3_ac_family.nets import in_numpy, in_torch
+from sb3_ac_family.nets import compiled, in_torch
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
 from tests.networks import ACTION_KINDS, VECTOR, on_path, plain, random_policy
 
@@ -32,7 +32,7 @@ def test_tensors_and_chunks_give_the_same_products(kind, monkeypatch):
 
     expected = products("NumPy")
     np.testing.assert_allclose(products("torch"), expected, rtol=1e-3, atol=1e-4)
-    for backend in (in_numpy, in_torch):
+    for backend in (compiled, in_torch):
         monkeypatch.setattr(backend, "CHUNK_ROWS", 3)
     monkeypatch.setattr(in_torch, "KEPT_NUMBERS", 18)
     for path in ("NumPy", "torch"):
@@ -41,7 +41,7 @@ def test_tensors_and_chunks_give_the_same_products(kind, monkeypatch):
 
 @pytest.mark.parametrize("chunk_rows", [512, 3])
 def test_kfac_divides_layer_norms_parameters_by_their_own_curvature(chunk_rows, monkeypatch):
-    monkeypatch.setattr(in_numpy, "CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr(compiled, "CHUNK_ROWS", chunk_rows)
     policy = random_policy(net_arch=[8, 8], activation_fn=normalized)
     actor, actions = policy.networks().actor, np.arange(10) % 3
     current, v = actor.linearize(OBSERVATIONS), np.random.default_rng(0).normal(size=actor.size)

@@ -1,4 +1,4 @@
-"""Each NumPy layer, and each product with a network's Jacobian, against autograd's whole Jacobian."""
+"""Each compiled layer, and each product with a network's Jacobian, against autograd's whole Jacobian."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,10 @@ import torch as th
 from torch import nn
 
 from sb3_ac_family import NPG, PathwisePG
-from sb3_ac_family.nets import in_numpy, in_torch
-from sb3_ac_family.nets.in_numpy import NumpyNetwork, with_actions
+from sb3_ac_family.nets import compiled, in_torch
+from sb3_ac_family.nets.compiled import CompiledNetwork, with_actions
 from sb3_ac_family.nets.in_torch import TorchNetwork
-from sb3_ac_family.nets.layers import numpy_layers
+from sb3_ac_family.nets.layers import compiled_layers
 from tests.networks import VECTOR, both_paths, randomize
 from tests.probes import Probe
 
@@ -19,6 +19,9 @@ HIDDEN = {
     "LeakyReLU": lambda: nn.LeakyReLU(0.2),
     "ELU": lambda: nn.ELU(0.7),
     "SiLU": nn.SiLU,
+    "GELU": nn.GELU,
+    "GELU by tanh": lambda: nn.GELU("tanh"),
+    "Mish": nn.Mish,
     "LayerNorm": lambda: nn.Sequential(nn.LayerNorm(6, 0.1, elementwise_affine=False), nn.ReLU()),
     "LayerNorm with parameters": lambda: nn.Sequential(nn.LayerNorm(6, 0.1), nn.Tanh()),
 }
@@ -43,7 +46,7 @@ class Heads(nn.Module):
     def network(self, path):
         if path == "torch":
             return TorchNetwork(self, list(self.parameters()), th.device("cpu"))
-        return NumpyNetwork(with_actions(np.asarray), [numpy_layers([head]) for head in self.heads])
+        return CompiledNetwork(with_actions(np.asarray), [compiled_layers([head]) for head in self.heads])
 
 
 def assert_products_are_exact(module, network, n_rows=7):
@@ -85,12 +88,12 @@ def test_a_network_may_begin_with_any_layer(first):
 
 @both_paths
 def test_chunks_give_what_one_pass_does(path, monkeypatch):
-    for backend in (in_numpy, in_torch):
+    for backend in (compiled, in_torch):
         monkeypatch.setattr(backend, "CHUNK_ROWS", 3)
     monkeypatch.setattr(in_torch, "KEPT_NUMBERS", 9 * 2)  # The other two are computed again for each product.
     module = Heads(HIDDEN["LayerNorm with parameters"], 2)
     linearization = assert_products_are_exact(module, module.network(path), n_rows=10)
-    assert [len(chunk.outputs) for _, chunk in linearization.chunks()] == [3, 3, 3, 1]
+    assert list(linearization.map_chunks(lambda _, chunk: len(chunk.outputs))) == [3, 3, 3, 1]
 
 
 def test_a_large_network_gives_its_rows_gradients_one_at_a_time(monkeypatch):
@@ -99,15 +102,39 @@ def test_a_large_network_gives_its_rows_gradients_one_at_a_time(monkeypatch):
     assert_products_are_exact(module, module.network("torch"))
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SiLU])
-def test_large_inputs_stay_finite(activation):
-    x, (layer,) = th.tensor([[-1e4, -100, 0, 100, 1e4]], requires_grad=True), numpy_layers([activation()])
-    expected, values = activation()(x), x.detach().numpy()
-    with np.errstate(over="raise", invalid="raise"):
-        y = layer.forward(values)
-        slopes = layer.backward(values, y, np.ones_like(y))
-    np.testing.assert_allclose(y, expected.detach(), rtol=1e-5, atol=1e-6)
-    np.testing.assert_allclose(slopes, th.autograd.grad(expected.sum(), x)[0], rtol=1e-5, atol=1e-6)
+def activated(activation, x):
+    """Its values and its slopes, by the kernels."""
+    nn.init.ones_((identity := nn.Linear(1, 1)).weight)
+    nn.init.zeros_(identity.bias)
+    layers, column = compiled_layers([identity, activation]), np.float32(x)[:, None]
+    y, work = layers.forward(column)
+    return y[:, 0], layers.backward(column, work, np.ones_like(y), 0, to_input=True)[1][:, 0]
+
+
+@pytest.mark.parametrize("name", [name for name in HIDDEN if "LayerNorm" not in name])
+def test_activations_are_exact_at_every_size(name):
+    sizes = np.geomspace(1e-6, 1e6, 2000, dtype=np.float32)
+    x = th.tensor(np.concatenate([-sizes, [0], sizes]), requires_grad=True)
+    (y, slopes), expected = activated(HIDDEN[name](), x.detach().numpy()), HIDDEN[name]()(x)
+    np.testing.assert_allclose(y, expected.detach(), rtol=2e-6, atol=1e-6 if "GELU" in name else 1e-20)
+    np.testing.assert_allclose(slopes, th.autograd.grad(expected.sum(), x)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in HIDDEN if "LayerNorm" not in name])
+def test_no_activation_hides_a_nan(name):
+    assert np.isnan(activated(HIDDEN[name](), [np.nan] * 37)[0]).all()  # Enough for the vectorised loop and its rest.
+
+
+def test_a_wrong_shape_never_reaches_a_kernel():
+    with pytest.raises(ValueError, match="takes 5 inputs, and the one before it gives 4"):
+        compiled_layers([nn.Linear(3, 4), nn.Linear(5, 1)])
+    network = CompiledNetwork(np.asarray, [compiled_layers([nn.Linear(3, 4)])])
+    with pytest.raises(ValueError, match="rows of 3 features, not of 2"):
+        network(np.ones((2, 2), np.float32))
+    linearization = network.linearize(np.ones((2, 3), np.float32))
+    for product, wrong in ((linearization.gradient, np.ones((3, 4))), (linearization.tangent, np.ones(15))):
+        with pytest.raises(ValueError, match="broadcast"):
+            product(wrong)
 
 
 @pytest.mark.parametrize("algorithm", [NPG, PathwisePG])
@@ -123,4 +150,4 @@ def test_these_layers_keep_the_fast_path(hidden, algorithm):
     ids=["LayerNorm without a bias", "LayerNorm on two axes", "Linear without a bias"],
 )
 def test_other_forms_are_left_to_torch(layer):
-    assert numpy_layers([layer]) is None
+    assert compiled_layers([layer]) is None

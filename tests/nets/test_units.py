@@ -7,7 +7,7 @@ import pytest
 import torch as th
 
 from sb3_ac_family.maths.robust import is_new_level, is_off_centre, recurred, reward_bounds, with_extremes
-from sb3_ac_family.nets.units import BOUND, Standardize
+from sb3_ac_family.nets.units import BOUND, CompiledStandardize, Standardize
 
 either_library = pytest.mark.parametrize("own", [np.asarray, th.as_tensor], ids=["numpy", "torch"])
 
@@ -20,7 +20,7 @@ def fitted(batches, own=np.asarray, scaler=None):
 
 
 def outputs(scaler, x):
-    y = scaler.in_numpy()(x)
+    y = CompiledStandardize(scaler)(x)
     np.testing.assert_allclose(scaler(th.as_tensor(x)), y, rtol=1e-5, atol=1e-6)
     assert y.dtype == np.float32
     return y

@@ -30,6 +30,7 @@ from sb3_ac_family.compare.running.snapshots import Snapshots
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 from sb3_ac_family.mdp.policies import takes_masks
+from sb3_ac_family.policies.base import NetworkPolicy
 
 MAX_EVALUATION_ENVS = 25
 
@@ -125,6 +126,8 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
 
     manager = RunManager(run, folder, experiment.device)
     model = manager.build_model()
+    if isinstance(model.policy, NetworkPolicy):  # Loading or compiling the kernels is no part of the training time.
+        model.policy.networks()
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         snapshots = Snapshots(task.grid, Path(scratch), on_progress)
         manager.callbacks.append(snapshots)
