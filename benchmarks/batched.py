@@ -1,18 +1,14 @@
 """NPG at its defaults on batched simulators, beside SB3's PPO on the same simulator through `GymVecEnv`.
 
-python -m benchmarks.batched [cartpole] [profile] [envpool] [tensors] [pong]
+python -m benchmarks.batched [cartpole] [threads] [envpool] [tensors] [pong]
 """
 
-import cProfile
-import pstats
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -26,7 +22,6 @@ from benchmarks.measure import EVALUATION_SEED, cpu_seconds
 from benchmarks.speed import compare, training
 from sb3_ac_family import NPG, GymVecEnv
 from sb3_ac_family.envs import TorchCartPole
-from sb3_ac_family.nets.layers import Linear
 
 SEEDS = (1011, 1012, 1013)
 DEVICE = "cuda" if th.cuda.is_available() else "cpu"
@@ -49,39 +44,17 @@ def cartpole() -> None:
     beside_ppo("1,024 batched CartPoles", lambda: gym.make_vec("CartPole-v1", 1024), "cpu", time.process_time)
 
 
+def threads() -> None:
+    def on(n_threads: int) -> Callable[[], float]:
+        rate = training(NPG("MlpPolicy", gym.make_vec("CartPole-v1", 1024), seed=0), 131_072, time.perf_counter)
+        return lambda: (th.set_num_threads(n_threads), rate())[1]
+
+    compare("NPG on 1,024 batched CartPoles, two threads / one, wall time", on(2), on(1))
+
+
 def tensors() -> None:
     clock = time.process_time if DEVICE == "cpu" else time.perf_counter
     beside_ppo(f"4,096 torch CartPoles on {DEVICE}", lambda: TorchCartPole(4096, DEVICE), DEVICE, clock)
-
-
-def profile() -> None:
-    """The share of the time inside the networks' layers, and the rate of their matrix products."""
-    model = NPG("MlpPolicy", gym.make_vec("CartPole-v1", 1024), seed=0, device="cpu").learn(600_000)
-    operations = []
-
-    def learn() -> None:
-        model.learn(10 * 32 * 1024, reset_num_timesteps=False)
-
-    def counting(name: str) -> Any:
-        plain = getattr(Linear, name)
-
-        def method(layer: Linear, x: np.ndarray, *others: Any) -> Any:
-            operations.append(2 * len(x) * layer.weight.size * (1 + (name == "tangent" and others[1] is not None)))
-            return plain(layer, x, *others)
-
-        return method
-
-    with patch.multiple(Linear, **{name: counting(name) for name in ("forward", "backward", "gradients", "tangent")}):
-        learn()
-    seconds, square = cpu_seconds(learn), np.ones((1024, 1024), np.float32)
-    peak = 2 * 1024**3 / min(cpu_seconds(lambda: square @ square) for _ in range(10))
-    profiler = cProfile.Profile()
-    profiler.runcall(learn)
-    rows = pstats.Stats(profiler).stats.items()  # type: ignore[attr-defined]
-    inside = sum(row[2] for key, row in rows if Path(key[0]).name in ("layers.py", "in_numpy.py") or "'dot'" in key[2])
-    print(f"matrix products and activations: {inside / sum(row[2] for _, row in rows):.0%} of the time")
-    rate = sum(operations) / seconds
-    print(f"{rate / 1e9:.1f} GFLOP/s, {rate / peak:.0%} of the core's {peak / 1e9:.0f}")
 
 
 def pool(seed: int, n_envs: int = 16) -> Any:
@@ -125,6 +98,6 @@ def pong() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cartpole, profile, envpool, tensors, pong)}
+    parts = {part.__name__: part for part in (cartpole, threads, envpool, tensors, pong)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -1,4 +1,4 @@
-"""What NPG pays for leaving the NumPy path, and what one step of Adam costs in each form.
+"""What NPG pays for other activations and for leaving the kernels, and what one step of Adam costs in each form.
 
 python -m benchmarks.fast_path
 """
@@ -14,9 +14,9 @@ from sb3_ac_family import NPG
 
 
 def activations() -> None:
-    for activation in (nn.ELU, nn.LeakyReLU, nn.SiLU, nn.GELU):
+    for activation in (nn.ELU, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Mish, nn.Softsign):
         model = build(NPG, "CartPole-v1", policy_kwargs={"activation_fn": activation})
-        title = f"{activation.__name__}, by {'NumPy' if model.policy.networks().in_numpy else 'torch'} / the defaults"
+        title = f"{activation.__name__}, by {'kernels' if model.policy.networks().in_numpy else 'torch'} / the defaults"
         compare(title, training(model, 2048), training(build(NPG, "CartPole-v1"), 2048))
 
 
@@ -30,7 +30,7 @@ def adam() -> None:
     own, peer = (
         min(timeit.repeat(step, number=200, repeat=9)) for step in (lambda: descent.step(gradient), stock.step)
     )
-    print(f"Adam in NumPy / torch's on one flat parameter: {peer / own:.1f} times as fast")
+    print(f"The kernel's Adam / torch's on one flat parameter: {peer / own:.1f} times as fast")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,23 @@
 """Training steps per CPU second on one thread, beside peers in the same run.
 
-python -m benchmarks.speed [npg] [equal] [ladder] [a3c] [share] [start]
+python -m benchmarks.speed [npg] [equal] [ladder] [a3c] [share] [predict] [breakdown] [start]
 """
 
+import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+import traceback
+from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
+import gymnasium as gym
 from sb3_contrib import TRPO
-from stable_baselines3 import A2C
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
 
@@ -40,10 +46,11 @@ def training(model: BaseAlgorithm, steps: int, clock: Callable[[], float] = time
 
 
 def bare(env_id: str, steps: int = 8192) -> Callable[[], float]:
-    env = make_vec_env(env_id, seed=0)
-    env.reset()
-    actions = np.array([[env.action_space.sample()] for _ in range(steps)])
-    return lambda: steps / cpu_seconds(lambda: all(env.step(action) for action in actions))
+    """The Gymnasium env alone."""
+    env = gym.make(env_id)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(steps)]
+    return lambda: steps / cpu_seconds(lambda: [any(env.step(action)[2:4]) and env.reset() for action in actions])
 
 
 def compare(title: str, ours: Callable[[], float], peer: Callable[[], float]) -> None:
@@ -85,11 +92,53 @@ def share() -> None:
     for key, entry in ALGORITHMS.items():
         task = "FrozenLake-v1" if key.startswith("mc") else "Pendulum-v1" if key == "pathwise_pg" else TASKS[0]
         steps = 3000 if key in ("ac_lambda", "pathwise_pg") else 16384
-        compare(f"{key} / bare VecEnv, {task}", training(build(entry.algorithm, task, 1), steps), bare(task))
+        compare(f"{key} / bare env, {task}", training(build(entry.algorithm, task), steps), bare(task))
+
+
+def predict() -> None:
+    def rate(kind: type, deterministic: bool) -> Callable[[], float]:
+        model = build(kind, TASKS[0])
+        one = model.observation_space.sample()
+        return lambda: 500 / cpu_seconds(lambda: [model.predict(one, deterministic=deterministic) for _ in range(500)])
+
+    for deterministic in (True, False):
+        compare(f"predict({deterministic=}), NPG / PPO", rate(NPG, deterministic), rate(PPO, deterministic))
+
+
+def breakdown() -> None:
+    """Where NPG's time goes, by the innermost of these functions at each tick of a timer."""
+    parts = {"BoundedMonitor.step": "the env and its Monitor", "_compiled_actor.<locals>.act": "acting"}
+    parts |= dict.fromkeys(("Layers.forward", "Layers.backward", "Layers.tangent"), "the update's kernels")
+    parts |= {"PolicyGradientAlgorithm.train": "the rest of the update", "Collector.collect": "the rest of collecting"}
+    ticks: Counter[str] = Counter()
+
+    def tick(_: int, frame: Any) -> None:
+        names = (own.f_code.co_qualname for own, _ in traceback.walk_stack(frame))
+        ticks[next((parts[name] for name in names if name in parts), "other")] += 1
+
+    signal.signal(signal.SIGPROF, tick)
+    for task in TASKS:
+        model = build(NPG, task).learn(8192)
+        ticks.clear()
+        signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
+        rate = training(model, 65_536)()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        shares = ", ".join(f"{name} {count / ticks.total():.0%}" for name, count in ticks.most_common())
+        print(f"{task}, {1e6 / rate:.0f} µs a step: {shares}", flush=True)
 
 
 def start() -> None:
-    """What the zoo hook adds to the start of Python."""
+    """What the kernels add to a first start and to a later one, and the zoo's hook to each start of Python."""
+    script = (
+        "import time, scipy.linalg, stable_baselines3; start = time.process_time(); import numba; "
+        "imported = time.process_time() - start; from sb3_ac_family.kernels.compiling import load_kernels; "
+        "start = time.process_time(); load_kernels(); print(f'{imported + time.process_time() - start:.1f}')"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        for name in ("first", "later"):
+            variables = os.environ | {"NUMBA_CACHE_DIR": cache}
+            seconds = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+            print(f"kernels, {name} start: {seconds.stdout.strip()} CPU seconds")
     reports = [
         subprocess.run([sys.executable, "-X", "importtime", "-c", ""], capture_output=True, text=True).stderr
         for _ in range(21)
@@ -99,6 +148,6 @@ def start() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (npg, equal, ladder, a3c, share, start)}
+    parts = {part.__name__: part for part in (npg, equal, ladder, a3c, share, predict, breakdown, start)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -2,10 +2,12 @@
 
     python -m benchmarks.time_to_solve
 
-The score is checked every 2,048 steps, off the clock. Tianshou and SBX are left out unless they are installed.
+The score is checked every 2,048 steps, off the clock. Tianshou, SBX and RLtools are left out unless they are
+installed. SBX compiles for each model, on the clock. This package and RLtools compile once and cache it, off the clock.
 """
 
 import importlib.util
+import itertools
 import math
 import os
 import statistics
@@ -23,6 +25,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.measure import EVALUATION_SEED, ZooRun
 from sb3_ac_family import NPG
+from sb3_ac_family.kernels.compiling import load_kernels
 
 ENV_ID, GOAL, CHECK_EVERY, MOST_STEPS = "CartPole-v1", 475, 2048, 100_000
 SEEDS = range(2000, 2005)
@@ -101,6 +104,30 @@ def tianshou_npg(seed: int) -> Stopwatch:
     return watch
 
 
+def rltools_ppo(seed: int) -> Stopwatch:
+    """Its defaults, with 4,096 steps an update. It takes only real actions, so their sign pushes the cart."""
+    os.environ["RL_TOOLS_DISABLE_MKL"] = "1"  # It refuses MKL beside torch.
+    from rltools import PPO
+
+    def make() -> gym.Env:
+        pushes = gym.spaces.Box(-1, 1, (1,))
+        env = gym.wrappers.TransformAction(gym.make(ENV_ID), lambda action: int(action[0] > 0), pushes)
+        env.reset(seed=next(seeds))
+        return env
+
+    def act(states: np.ndarray) -> np.ndarray:
+        return np.array([int(state.action(one)[0] > 0) for one in states])
+
+    seeds = itertools.count(1000 * seed)
+    state = PPO(make, enable_evaluation=False, TOTAL_STEP_LIMIT=2 * MOST_STEPS, EPISODE_STEP_LIMIT=500).State(seed)
+    watch = Stopwatch()
+    for steps in range(4096, MOST_STEPS, 4096):
+        state.step()
+        if not watch.go_on(steps, act):
+            break
+    return watch
+
+
 def contenders() -> dict[str, Callable[[int], Stopwatch]]:
     runs: dict[str, Callable[[int], Stopwatch]] = {}
     for algorithm in (NPG, TRPO, PPO):
@@ -112,10 +139,13 @@ def contenders() -> dict[str, Callable[[int], Stopwatch]]:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
         runs["SBX's PPO, defaults"] = partial(at_defaults, importlib.import_module("sbx").PPO)
+    if importlib.util.find_spec("rltools"):
+        runs["RLtools' PPO, defaults"] = rltools_ppo
     return runs
 
 
 if __name__ == "__main__":
+    load_kernels()
     runs = contenders()
     by_seed = [[run(seed) for run in runs.values()] for seed in SEEDS]
     print("| | Median seconds | Each seed | Median steps |\n|---|--:|---|--:|")
