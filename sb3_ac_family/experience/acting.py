@@ -9,11 +9,11 @@ from sb3_ac_family.kernels import acting as kernels
 from sb3_ac_family.maths.arrays import Array, like, to_numpy
 from sb3_ac_family.maths.distributions import NEVER, Categorical, Gaussian
 from sb3_ac_family.nets.compiled import CompiledNetwork
-from sb3_ac_family.nets.network import Network
 from sb3_ac_family.nets.units import CompiledStandardize
 from sb3_ac_family.spaces.observations import Observations
 
 WIDEST_INPUT = 4096
+"""Wider features are not worth the copy that the kernel needs of them."""
 NONE, NOTHING_FORBIDDEN = np.zeros(0, np.int64), np.zeros((0, 0), bool)
 
 
@@ -24,8 +24,8 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
     if len(rollout.noise) < rollout.buffer_size:
         noise = distribution.noise(rng, (rollout.buffer_size, rollout.n_envs))
         rollout.noise = noise if rollout.tensor_device is None else th.as_tensor(noise, device=policy.device)
-    if compiled := _compiled_actor(rollout, actor):
-        return compiled
+    if type(actor) is CompiledNetwork and _suits_the_kernel(rollout, actor):
+        return _compiled_actor(rollout, actor)
     own = to_numpy if rollout.tensor_device is None else th.as_tensor
 
     def act(observations: Observations, masks: Array | None) -> tuple[Array, Array]:
@@ -44,24 +44,29 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
     return act
 
 
-def _compiled_actor(rollout: Rollout, actor: Network) -> ActFunction | None:
-    """The same in one call of a kernel, where there is one for the network and the distribution."""
-    policy, n_envs = rollout.policy, rollout.n_envs
-    if type(actor) is not CompiledNetwork or actor.width > WIDEST_INPUT or n_envs > actor.chunk_rows(None):
-        return None
-    if not (is_real := type(policy.distribution) is Gaussian) and type(policy.distribution) is not Categorical:
-        return None
-    (head,), features, size = actor.heads, actor.features, rollout.choices.shape[2]
-    if head.n_out != rollout.noise.shape[2] * (1 + is_real):
-        return None
-    units = features.addresses if isinstance(features, CompiledStandardize) and features.width == head.n_in else NONE
+def _suits_the_kernel(rollout: Rollout, actor: CompiledNetwork) -> bool:
+    """The kernel knows two distributions and takes one chunk. It trusts the widths of the rollout's arrays."""
+    kind, width = type(rollout.policy.distribution), actor.heads[0].n_out
+    if kind not in (Categorical, Gaussian) or actor.width > WIDEST_INPUT or rollout.n_envs > actor.chunk_rows(None):
+        return False
+    rollout.note("outputs", np.zeros((rollout.n_envs, width), np.float32), slice(0))  # This only allocates them.
+    return width == rollout.notes["outputs"].shape[2] == rollout.noise.shape[2] * (2 if kind is Gaussian else 1)
+
+
+def _compiled_actor(rollout: Rollout, actor: CompiledNetwork) -> ActFunction:
+    """What `sampling_actor` does, in one call of a kernel."""
+    policy, n_envs, (head,), features = rollout.policy, rollout.n_envs, actor.heads, actor.features
     x, work = np.empty((n_envs, head.n_in)), np.empty((n_envs, head.n_columns), np.float32)
-    edges = getattr(policy.distribution, "edges", NONE)
-    options, reals = np.empty((n_envs, size * (not is_real)), np.int64), np.empty((n_envs, size * is_real), np.float32)
-    choices, decode, shaped_x = reals if is_real else options, policy.decode, x
-    if len(units):
-        shaped_x = x.reshape(n_envs, *policy.observation_space.shape)
-    rollout.note("outputs", np.zeros((n_envs, head.n_out), np.float32), slice(0))
+    units, shaped_x, decode = NONE, x, policy.decode
+    if isinstance(features, CompiledStandardize) and features.width == head.n_in:  # The kernel does that too.
+        units, shaped_x = features.addresses, x.reshape(n_envs, *policy.observation_space.shape)
+    choices: Array
+    edges, options, reals = NONE, np.empty((n_envs, 0), np.int64), np.empty((n_envs, 0), np.float32)
+    if isinstance(policy.distribution, Categorical):
+        edges = policy.distribution.edges
+        choices = options = np.empty((n_envs, len(edges) - 1), np.int64)
+    else:
+        choices = reals = np.empty((n_envs, head.n_out // 2), np.float32)
 
     def act(observations: Observations, masks: Array | None) -> tuple[Array, Array]:
         shaped_x[...] = features(observations) if units is NONE else observations
