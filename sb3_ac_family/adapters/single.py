@@ -21,13 +21,12 @@ class GymEnvAdapter(Adapter, DummyVecEnv):
 
     def __init__(self, *envs: gym.Env) -> None:
         DummyVecEnv.__init__(self, [lambda env=env: env for env in envs])  # type: ignore[misc]
-        self._in_turn = InTurn(self)
 
     def _begin(self) -> Any:
         return DummyVecEnv.reset(self)
 
     def _advance(self, actions: np.ndarray) -> Step:
-        return self._in_turn.step(actions)
+        return step_in_turn(self, actions)
 
     def state(self) -> dict[str, Any]:
         return {"monitors": [env.totals() if isinstance(env, BoundedMonitor) else (0.0, 0) for env in self.envs]}
@@ -38,35 +37,26 @@ class GymEnvAdapter(Adapter, DummyVecEnv):
                 env.go_on_from(*totals)
 
 
-class InTurn:
-    """Steps the envs of a `DummyVecEnv` and gives what that would, with fewer copies.
+def step_in_turn(venv: DummyVecEnv, actions: np.ndarray) -> Step:
+    """Step the envs of `venv`, fill its buffers and give what it would, with cheaper copies.
 
     An episode's last observation is copied before the reset, since an env may write each one into the same array.
     """
-
-    def __init__(self, venv: DummyVecEnv) -> None:
-        self._venv, self._example = venv, venv.buf_obs.get(None)  # type: ignore[call-overload]
-
-    def step(self, actions: np.ndarray) -> Step:
-        venv, example, n_envs, actions = self._venv, self._example, self._venv.num_envs, np.asarray(actions)
-        if example is None:  # The observations have parts.
-            batch: Any = OrderedDict((key, np.empty_like(part)) for key, part in venv.buf_obs.items())
-        else:
-            batch = np.empty(example.shape, example.dtype)
-        rewards, dones, infos, has_ends = np.empty(n_envs, np.float32), np.zeros(n_envs, bool), [], False
-        for index, env in enumerate(venv.envs):
-            action = actions[index] if actions.ndim == 1 else actions[index].copy()  # An env may edit it in place.
-            observation, rewards[index], terminated, truncated, info = env.step(action)
-            info = info.copy() if not info or IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
-            info["TimeLimit.truncated"] = truncated and not terminated
-            if terminated or truncated:
-                info["terminal_observation"], dones[index], has_ends = deepcopy(observation), True, True
-                observation, venv.reset_infos[index] = env.reset()
-            if example is None:
-                for key, part in batch.items():
-                    part[index] = observation[key]
-            else:
-                batch[index] = observation
-            infos.append(info)
-        observations: Any = dict_to_obs(venv.observation_space, batch) if example is None else batch
-        return step_of(observations, rewards, dones, infos, has_ends)
+    actions, has_ends = np.asarray(actions), False
+    for index, env in enumerate(venv.envs):
+        action = actions[index] if actions.ndim == 1 else actions[index].copy()  # An env may edit it in place.
+        observation, venv.buf_rews[index], terminated, truncated, info = env.step(action)
+        info = info.copy() if not info or IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
+        info["TimeLimit.truncated"] = truncated and not terminated
+        venv.buf_infos[index], venv.buf_dones[index] = info, terminated or truncated
+        if terminated or truncated:
+            info["terminal_observation"], has_ends = deepcopy(observation), True
+            observation, venv.reset_infos[index] = env.reset()
+        venv._save_obs(index, observation)
+    observations: Any
+    if venv.keys[0] is None:  # They have no parts.
+        observations = venv.buf_obs[venv.keys[0]].copy()
+    else:
+        parts = OrderedDict((key, part.copy()) for key, part in venv.buf_obs.items())
+        observations = dict_to_obs(venv.observation_space, parts)
+    return step_of(observations, venv.buf_rews.copy(), venv.buf_dones.copy(), venv.buf_infos.copy(), has_ends)

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_ac_family.adapters.base import Adapter, innermost
 from sb3_ac_family.adapters.masks import plain
-from sb3_ac_family.adapters.single import InTurn
+from sb3_ac_family.adapters.single import step_in_turn
 from sb3_ac_family.adapters.step import Infos, Step, require_one_reward, step_of
 from sb3_ac_family.maths.arrays import Array, copied, equal, leaves, take
 
@@ -50,7 +50,7 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
         )
         self.render_mode, self.metadata = getattr(venv, "render_mode", None), getattr(venv, "metadata", {})
         self._innermost = innermost(venv)
-        self._in_turn = InTurn(venv) if type(venv) is DummyVecEnv and steps_as(venv, DummyVecEnv) else None
+        self._is_bare = type(venv) is DummyVecEnv and steps_as(venv, DummyVecEnv)
         self._reuse = ReuseCheck(self._innermost)
 
     def _begin(self) -> Any:
@@ -62,8 +62,8 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
     def _advance(self, actions: Array) -> Step:
         self._earlier_reset_infos = tuple(self._reset_infos())
         try:
-            if self._in_turn:
-                return self._in_turn.step(actions)
+            if self._is_bare:
+                return step_in_turn(self.venv, actions)  # type: ignore[arg-type]
             observations, rewards, dones, infos = self._step(np.array(actions))  # An env may edit its action in place.
         except (TypeError, ValueError) as error:
             if any(text in str(error) for text in NUMPYS_COMPLAINTS):  # From inside SB3's `Monitor` or `DummyVecEnv`.
@@ -130,7 +130,7 @@ class TransposedAdapter(VecEnvAdapter, VecTransposeImage):
     def __init__(self, transposed: VecTransposeImage) -> None:
         VecEnvAdapter.__init__(self, transposed.venv)
         self.observation_space, self.skip, self._has_masks = transposed.observation_space, False, False
-        self._in_turn = None
+        self._is_bare = False
         self.image_space_keys = getattr(transposed, "image_space_keys", [])
 
     def _begin(self) -> Any:

@@ -67,7 +67,7 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
     action_codec: ActionCodec
     standardize: bool
     keeps_tensors = False
-    """Whether it learns from an env's tensors, which NumPy is then not to touch."""
+    """Whether it learns from an env's tensors, which the kernels cannot take."""
     _networks: Networks | None = None
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:

@@ -20,7 +20,7 @@ from sb3_ac_family.adapters.step import Step
 from tests.batched.simulators import Tensors, simulator
 from tests.masks.tasks import by_info
 from tests.networks import plain
-from tests.probes import Clock, Probe
+from tests.probes import Clock, Probe, Recorder
 
 
 def task():
@@ -197,3 +197,14 @@ def test_ale_does_not_tell_its_score_and_that_is_said():
     with pytest.warns(UserWarning, match="reward_clipping=False"):
         GymVecEnv(gym.make_vec("ALE/Pong-v5", 1))
     GymVecEnv(gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False))
+
+
+def test_a_dummy_vec_envs_buffers_follow_the_steps():
+    def agree(callback):
+        seen, buffers = callback.locals, (env.buf_obs[None], env.buf_rews, env.buf_dones)
+        arrays = (seen["new_obs"], seen["rewards"], seen["dones"])
+        return all(map(np.array_equal, buffers, arrays)) and env.buf_infos == list(seen["infos"])
+
+    env = make_vec_env(lambda: Clock(length=3), 2)
+    NPG("MlpPolicy", env, n_steps=8).learn(16, steps := Recorder(agree))
+    assert steps.seen == [True] * 8

@@ -1,4 +1,4 @@
-"""The NumPy path is the default, agrees with torch, and steps aside for anything it does not know exactly."""
+"""The kernels are the default, agree with torch, and step aside for anything they do not know exactly."""
 
 import copy
 from types import SimpleNamespace
