@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cache, cached_property
-from itertools import repeat
-from operator import contains
 from typing import Any
 from weakref import WeakSet
 
@@ -153,7 +151,10 @@ class Adapter(VecEnv):
 
 
 def has_masks(infos: Infos) -> bool:
-    return any(map(contains, infos, repeat("action_mask")))
+    for info in infos:  # noqa: SIM110 (a generator costs three times as much, at every step)
+        if "action_mask" in info:
+            return True
+    return False
 
 
 def layers_of(env: Any) -> Iterator[VecEnv]:

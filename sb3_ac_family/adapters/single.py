@@ -46,11 +46,11 @@ def step_in_turn(venv: DummyVecEnv, actions: np.ndarray) -> Step:
     for index, env in enumerate(venv.envs):
         action = actions[index] if actions.ndim == 1 else actions[index].copy()  # An env may edit it in place.
         observation, venv.buf_rews[index], terminated, truncated, info = env.step(action)
-        info = info.copy() if not info or IMMUTABLE.issuperset(map(type, info.values())) else deepcopy(info)
+        info = {key: _deep_copy(value) for key, value in info.items()} if info else {}
         info["TimeLimit.truncated"] = truncated and not terminated
         venv.buf_infos[index], venv.buf_dones[index] = info, terminated or truncated
         if terminated or truncated:
-            info["terminal_observation"], has_ends = deepcopy(observation), True
+            info["terminal_observation"], has_ends = _deep_copy(observation), True
             observation, venv.reset_infos[index] = env.reset()
         venv._save_obs(index, observation)
     observations: Any
@@ -60,3 +60,12 @@ def step_in_turn(venv: DummyVecEnv, actions: np.ndarray) -> Step:
         parts = OrderedDict((key, part.copy()) for key, part in venv.buf_obs.items())
         observations = dict_to_obs(venv.observation_space, parts)
     return step_of(observations, venv.buf_rews.copy(), venv.buf_dones.copy(), venv.buf_infos.copy(), has_ends)
+
+
+def _deep_copy(value: Any) -> Any:
+    """`deepcopy` takes as long as a small env's step, so it is spared numbers, arrays and flat dicts."""
+    if (kind := type(value)) in IMMUTABLE:
+        return value
+    if kind is dict and IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
+    return value.copy("K") if kind is np.ndarray and not value.dtype.hasobject else deepcopy(value)

@@ -10,7 +10,7 @@ import numpy as np
 from sb3_ac_family.kernels.activations import sigmoid, tanh
 from sb3_ac_family.kernels.compiling import ONE, Given, Matrix, address_of, helper, kernel, matrix_at, vector_at
 
-Edges = numba.int64[::1]
+Edges = Addresses = numba.int64[::1]
 Slopes = numba.float32[:, :, ::1]
 """For each row: ∂c/∂z of the first three gates, ∂h/∂z of the last, ∂h/∂c, and ∂c/∂(c before)."""
 N_SLOPES = 6
@@ -21,13 +21,17 @@ def _rows(matrix: np.ndarray, first: int, count: int) -> np.ndarray:
     return matrix_at(address_of(matrix, first * matrix.shape[1]), count, matrix.shape[1])
 
 
-@kernel(Given, Given, Edges, Matrix)
-def unroll(z: np.ndarray, recurrent: np.ndarray, edges: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each h, the h before it, and the slopes. z lacks the share of h.
+@kernel(Addresses, Given, Edges, Matrix)
+def unroll(addresses: np.ndarray, x: np.ndarray, edges: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each h, the h before it, and the slopes. The `addresses` are those of the layer's weights, in torch's order.
 
     `state` comes as each sequence's first [h, c], and is left as its last.
     """
-    n, weights = recurrent.shape[1], _rows(recurrent, 0, len(recurrent))
+    n = state.shape[1] // 2
+    reading, weights = matrix_at(addresses[0], 4 * n, x.shape[1]), matrix_at(addresses[1], 4 * n, n)
+    bias, second_bias = vector_at(addresses[2], 4 * n), vector_at(addresses[3], 4 * n)
+    z = np.empty((len(x), 4 * n), np.float32)
+    np.dot(_rows(x, 0, len(x)), reading.T, _rows(z, 0, len(z)))
     all_h, all_h_before = np.empty((len(z), n), np.float32), np.empty((len(z), n), np.float32)
     slopes = np.empty((len(z), N_SLOPES, n), np.float32)
     buffer = np.empty((len(state), 4 * n), np.float32)
@@ -40,7 +44,7 @@ def unroll(z: np.ndarray, recurrent: np.ndarray, edges: np.ndarray, state: np.nd
         for rank in range(count):
             row, gates, c = first + rank, buffer[rank], vector_at(address_of(state, (2 * rank + 1) * n), n)
             for j in range(4 * n):
-                gates[j] += z[row, j]
+                gates[j] += z[row, j] + (bias[j] + second_bias[j])
             for j in range(n):
                 gates[j], gates[n + j] = sigmoid(gates[j]), sigmoid(gates[n + j])
                 gates[2 * n + j], gates[3 * n + j] = tanh(gates[2 * n + j]), sigmoid(gates[3 * n + j])

@@ -80,17 +80,15 @@ class CompiledRecurrence:
     def __init__(self, features: Features, memory: Memory, head: Layers) -> None:
         self.features, self.slot, self.head, self.width = features, memory.slot, head, memory.lstm.hidden_size
         self._weights = [weight.detach().numpy() for weight in memory.lstm.all_weights[0]]
-        self.recurrent = self._weights[1]
+        self._addresses = np.array([weight.ctypes.data for weight in self._weights])
+        self.recurrent, self._n_in = self._weights[1], memory.lstm.input_size
 
     def unroll(self, x: np.ndarray, memory: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, ...]:
         """For rows in the order of time: the last states, each h, the h before it, and the kernels' slopes."""
-        reading, recurrent, bias, second_bias = self._weights
-        z = x.dot(reading.T)
-        z += bias + second_bias
-        state = np.array(memory[:, self.slot], np.float32, order="C")
-        if state.shape != (edges[1], 2 * self.width):
-            raise ValueError(f"The memory has the shape {state.shape}, and must have {(edges[1], 2 * self.width)}")
-        return state, *kernels.unroll(z, recurrent, edges, state)
+        state = memory[:, self.slot].astype(np.float32, "C")
+        if (given := (x.shape[1], state.shape)) != (wanted := (self._n_in, (edges[1], 2 * self.width))):
+            raise ValueError(f"The LSTM's features and memory have the sizes {given}, and must have {wanted}")
+        return state, *kernels.unroll(self._addresses, x, edges, state)
 
     def advance(self, observations: Any, memory: np.ndarray) -> np.ndarray:
         x = self.features(observations)
