@@ -93,7 +93,7 @@ def frequency(name: str, value: Any) -> TrainFreq:
     return TrainFreq(positive_int(name, count), TrainFrequencyUnit(unit))
 
 
-def require_finite(name: str, values: Any) -> None:
+def require_finite(name: str, values: Any, *path: Any) -> None:
     """Raise `ValueError` if an array, or a dict or tuple of arrays, from the env holds NaN or infinity."""
     if isinstance(values, np.ndarray):
         # This runs every step, and a sum is several times cheaper than isfinite().all().
@@ -102,15 +102,16 @@ def require_finite(name: str, values: Any) -> None:
         ):
             bad = values[~np.isfinite(values)]
             if bad.size:
+                name = " ".join([name, *map(repr, path)])
                 raise ValueError(f"The env returned a NaN or infinite {name} ({bad[0]}). It was not learned from.")
-    elif isinstance(values, th.Tensor):
-        if not values.isfinite().all():
-            require_finite(name, values.detach().cpu().numpy())
     elif isinstance(values, dict):
         for key, part in values.items():
-            require_finite(f"{name} {key!r}", part)
+            require_finite(name, part, *path, key)
+    elif isinstance(values, th.Tensor):
+        if not values.isfinite().all():
+            require_finite(name, values.detach().cpu().numpy(), *path)
     else:
-        require_finite(name, dict(enumerate(values)) if isinstance(values, tuple) else np.asarray(values))
+        require_finite(name, dict(enumerate(values)) if isinstance(values, tuple) else np.asarray(values), *path)
 
 
 Flag = Annotated[bool, boolean]

@@ -164,7 +164,7 @@ def _tables(source: Any) -> tuple[np.ndarray, np.ndarray]:
     if visited.any():
         observations = source.index.batch(cells := np.flatnonzero(visited))
         chosen, _ = source.predict(observations, deterministic=True, action_masks=source.policy.last_masks[cells])
-        actions[visited] = chosen - source.action_space.start
+        actions[visited] = chosen - source.policy.action_space.start
     return np.where(visited, source.state_values, np.nan), actions
 
 

@@ -22,7 +22,7 @@ from sb3_ac_family.logs import cells
 from sb3_ac_family.maths.arrays import concatenate, copied, leaves, on_host
 from sb3_ac_family.parallel.playback import Playback
 from sb3_ac_family.policies.tabular import softened
-from sb3_ac_family.spaces.masks import MASKABLE
+from sb3_ac_family.spaces.observations import COUNTABLE
 
 GOES_ON, BEGINS, UNKNOWN = range(3)
 """How a step follows the one recorded before it in its env. After a gap, its episode may have begun unseen."""
@@ -62,8 +62,8 @@ class RecordLog(BaseCallback):
 
     def _init_callback(self) -> None:
         model, kind = self.model, type(self.model)
-        if not isinstance(model.action_space, MASKABLE):
-            raise ValueError(f"RecordLog needs discrete actions, not {model.action_space}.")
+        if not isinstance(model.action_space, COUNTABLE):
+            raise ValueError(f"RecordLog needs discrete actions that have no parts, not {model.action_space}.")
         refuse_gymnasiums_normalizer(model.env, "which keeps no raw observations for RecordLog. Use VecNormalize.")
         is_epsilon_greedy = kind.predict in (DQN.predict, QRDQN.predict) and (
             kind._sample_action is OffPolicyAlgorithm._sample_action

@@ -52,6 +52,12 @@ def test_a_script_draws_its_picture(name, printed, small_budgets, capsys):
     assert plt.imread(f"out/{name}.png").std() > 0.05
 
 
+@pytest.mark.parametrize(("name", "printed"), [("battery", "A week earns"), ("dispatcher", "With 0.8 new jobs")])
+def test_a_task_in_its_own_spaces_is_learned_and_evaluated(name, printed, small_budgets, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
 def test_the_toy_algorithm_trains_through_the_zoo(tmp_path):
     command = [sys.executable, EXAMPLES / "sign_pg.py", "--algo", "sign_pg", "--env", "CartPole-v1", "-n", "500"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)

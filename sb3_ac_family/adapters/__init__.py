@@ -1,6 +1,7 @@
 """The one boundary to the env: an adapter for each kind of env, all of which give the same `Step`."""
 
 from sb3_ac_family.adapters.choice import with_masks
+from sb3_ac_family.adapters.flatten import FlattenSpaces
 from sb3_ac_family.adapters.gym_vector import GymVecEnv
 
-__all__ = ["GymVecEnv", "with_masks"]
+__all__ = ["FlattenSpaces", "GymVecEnv", "with_masks"]

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
+from operator import and_
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from sb3_ac_family.adapters.masks import attach_masks
 from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.maths.arrays import Array, like, on_device, on_host
-from sb3_ac_family.spaces.masks import MASKABLE, MaskLayout
+from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
 
 RESET_LISTENERS: WeakSet[Any] = WeakSet()
 """Every live collector. A reset through any adapter tells those whose envs it shares, to start new episodes."""
@@ -25,7 +26,8 @@ class Adapter(VecEnv):
     """A new kind of env needs `_begin`, `_advance`, and the methods of `VecEnv` that reach into single envs.
 
     Masks are booleans with a row for each env, or None where the env gives none. They come from `info["action_mask"]`,
-    as in Gymnasium, and from `env.action_masks()`, as in sb3-contrib. Where an env has both, both hold.
+    as in Gymnasium, from `env.action_masks()`, as in sb3-contrib, and from the observations' part "action_mask", as in
+    PettingZoo. Where an env has several, all hold.
     """
 
     tensor_device: th.device | None = None
@@ -70,7 +72,11 @@ class Adapter(VecEnv):
 
     @cached_property
     def mask_layout(self) -> MaskLayout | None:
-        return MaskLayout(self.action_space) if isinstance(self.action_space, MASKABLE) else None
+        return MaskLayout(self.action_space) if option_counts(self.action_space) else None
+
+    @cached_property
+    def _mask_part(self) -> str | None:
+        return mask_part(self.observation_space)
 
     def first_masks(self) -> np.ndarray | None:
         """What the infos of the last reset allow."""
@@ -81,15 +87,17 @@ class Adapter(VecEnv):
             return None
         return self.mask_layout.from_each([info.get("action_mask") for info in infos])
 
-    def present_masks(self, from_infos: Array | None, device: th.device | None = None) -> Array | None:
+    def present_masks(
+        self, observations: Any, from_infos: Array | None, device: th.device | None = None
+    ) -> Array | None:
         """The masks for the next actions, as tensors if there is a `device`."""
-        if not self._has_mask_method and (from_infos is None or (device is None and self.next_idle is None)):
+        has_others = self._has_mask_method or self._mask_part
+        if not has_others and (from_infos is None or (device is None and self.next_idle is None)):
             return from_infos
-        given = [
-            masks for masks in (from_infos, self._ask_masks() if self._has_mask_method else None) if masks is not None
-        ]
-        given = [on_host(masks) if device is None else on_device(masks, device) for masks in given]
-        masks = given[0] if len(given) == 1 else given[0] & given[1]
+        given = [from_infos, self._ask_masks() if self._has_mask_method else None]
+        if self._mask_part and self.mask_layout:
+            given.append(self.mask_layout.in_observations(observations, self._mask_part))
+        masks = reduce(and_, (on_device(own, device) if device else on_host(own) for own in given if own is not None))
         # An idle row's action is ignored and its mask may be empty, so everything is allowed there.
         return masks if self.next_idle is None else masks | like(self.next_idle, masks)[:, None]
 
@@ -144,7 +152,7 @@ class Adapter(VecEnv):
         def read() -> np.ndarray | None:
             if move != self._n_moves:  # The env would answer with the masks of another state.
                 return None
-            masks = self.present_masks(self.first_masks() if step is None else self._masks_after(step))
+            masks = self.present_masks(observations, self.first_masks() if step is None else self._masks_after(step))
             return np.ones((self.num_envs, layout.width), bool) if masks is None else on_host(masks)
 
         return attach_masks(observations, cache(read)) if self._has_masks else observations

@@ -14,7 +14,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ac_family.adapters.base import Adapter
 from sb3_ac_family.adapters.step import Infos, Step
-from sb3_ac_family.maths.arrays import Array, copied, like, namespace, on_device, on_host, select, take
+from sb3_ac_family.maths.arrays import Array, copied, like, map_arrays, namespace, on_device, on_host, select, take
+from sb3_ac_family.spaces.parts import Actions
+from sb3_ac_family.spaces.structure import parts_of
 
 Info = dict[Any, Any]
 """As in Gymnasium's vector envs: an array under each key, and under "_key" the envs that have one."""
@@ -82,8 +84,7 @@ class BatchedVecEnv(Adapter):
         return observations
 
     def _advance(self, actions: Array) -> Step:
-        actions = np.array(on_host(actions)) if self.tensor_device is None else on_device(actions, self.tensor_device)
-        step, self._infos = self._simulate(actions if self.tensor_device is None else copied(actions))
+        step, self._infos = self._simulate(self._own_actions(actions))
         endings = Endings(self._count(step, self._infos), step.truncated, step.last, self._infos.final)
         step.infos = StepInfos(
             self._infos, step.starts, self._for_sb3(step, endings), self.reset_infos, self._start_time
@@ -91,6 +92,15 @@ class BatchedVecEnv(Adapter):
         step.episodes = partial(finished_episodes, endings.totals, self._start_time)
         self.latest = step
         return step
+
+    def _own_actions(self, actions: Any) -> Any:
+        """A copy that the simulator may edit, on its device."""
+        if isinstance(actions, Actions):
+            parts = map_arrays(self._own_actions, actions.parts)
+            return parts if parts_of(self.action_space) else Actions(parts)  # `FlattenSpaces` takes them one by one.
+        if self.tensor_device is None:
+            return np.array(on_host(actions))
+        return copied(on_device(actions, self.tensor_device))
 
     def _for_sb3(self, step: Step, endings: Endings) -> Endings | None:
         """SB3 hears of an episode's end with the next one's start, which may come after idle steps."""
@@ -132,6 +142,10 @@ class BatchedVecEnv(Adapter):
     def _masks_of(self, info: Info) -> Array | None:
         if (masks := info.get("action_mask")) is None or self.mask_layout is None:
             return None
+        if isinstance(masks, dict) and "_action_mask" in info:  # Gymnasium has gathered it from single envs.
+            return self.mask_layout.from_each(
+                [row or None for row in rows_of(masks, range(self.num_envs), self.num_envs)]
+            )
         if getattr(masks, "dtype", None) == np.dtype(object):
             return self.mask_layout.from_each(list(masks))
         masks = self.mask_layout.rows(masks, self.num_envs)

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from sb3_ac_family.adapters.base import Adapter, innermost
 from sb3_ac_family.adapters.batched import BatchedVecEnv
+from sb3_ac_family.adapters.flatten import held_by_sb3
 from sb3_ac_family.adapters.gym_vector import GymVecEnv
 from sb3_ac_family.adapters.monitor import BoundedMonitor
 from sb3_ac_family.adapters.single import GymEnvAdapter
@@ -24,12 +25,13 @@ def as_vec_env(env: Any, monitor: bool = True) -> Any:
     if isinstance(env, VectorEnv):  # First, because EnvPool's are also a `gym.Env`.
         return GymVecEnv(env)
     if isinstance(env, gym.Env):
-        return GymEnvAdapter(monitored(env) if monitor else env)
+        return GymEnvAdapter(monitored(env) if monitor else held_by_sb3(env))
     return env
 
 
 def monitored(env: gym.Env) -> gym.Env:
-    return env if is_wrapped(env, Monitor) else BoundedMonitor(env)
+    """As a `VecEnv` wants it: with a `Monitor`, and with observations that it can hold."""
+    return held_by_sb3(env) if is_wrapped(env, Monitor) else BoundedMonitor(held_by_sb3(env))
 
 
 def with_channels_first(env: Any, verbose: int, monitor: bool) -> VecEnv:
@@ -64,8 +66,8 @@ def with_masks(env: gym.Env | VectorEnv | VecEnv) -> VecEnv:
 
 def gives_masks(env: VecEnv) -> bool:
     """It resets the env to find out."""
-    (adapter := adapter_for(env)).reset()
-    return adapter.mask_layout is not None and adapter.present_masks(adapter.first_masks()) is not None
+    observations = (adapter := adapter_for(env)).reset()
+    return adapter.mask_layout is not None and adapter.present_masks(observations, adapter.first_masks()) is not None
 
 
 class WrappedSimulator(VecEnvAdapter):

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ac_family.adapters.base import shares_envs
 from sb3_ac_family.adapters.choice import WrappedSimulator, with_masks
 from sb3_ac_family.adapters.vec_env import VecEnvAdapter
-from sb3_ac_family.spaces.masks import MASKABLE
+from sb3_ac_family.spaces.masks import option_counts
 
 MOVES = ("reset", "step", "step_async", "step_wait")
 WITH_MASKS = (VecEnvAdapter, WrappedSimulator)
@@ -66,7 +66,7 @@ def _adapted(env: Any, training_env: VecEnv) -> Any:
     inner = env.venv if type(env) in WITH_MASKS else env
     if type(training_env) in WITH_MASKS:
         return with_masks(inner)
-    if not (isinstance(env.action_space, MASKABLE) or shares_envs(env, training_env)):
+    if not (option_counts(env.action_space) or shares_envs(env, training_env)):
         return inner
     adapter = with_masks(inner)
     return EnvProxy(inner, lambda name: adapter if name in MOVES else inner)

@@ -17,9 +17,12 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecTransposeImage
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from sb3_ac_family import checks
 from sb3_ac_family.adapters.batched import BatchedVecEnv, Info, VectorInfos
 from sb3_ac_family.adapters.step import Step, require_one_reward
 from sb3_ac_family.maths.arrays import Array, copied, leaves, like, map_arrays, namespace, on_host, precise, select
+from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening, with_parts
+from sb3_ac_family.spaces.support import SIMPLE_SPACES, require_observations
 
 
 class GymVecEnv(BatchedVecEnv):
@@ -31,9 +34,12 @@ class GymVecEnv(BatchedVecEnv):
     Args:
         env: The vector env.
         autoreset_mode: Its mode, if its `metadata` does not say. Gymnasium's default is next-step.
+        max_entities: As for `FlattenSpaces`, whose form nested observations and sets take here.
     """
 
-    def __init__(self, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None) -> None:
+    def __init__(
+        self, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None, max_entities: int = MAX_ENTITIES
+    ) -> None:
         if not isinstance(env, VectorEnv):
             raise TypeError(f"GymVecEnv takes a gymnasium.vector.VectorEnv, as gym.make_vec returns, not {env!r}")
         self.vector_env: Any = env.env if isinstance(env, DictInfoToList) else env
@@ -48,10 +54,15 @@ class GymVecEnv(BatchedVecEnv):
         self._contradicts: Any = False
         self.has_monitors = self._members_have("get_episode_rewards")
         space = env.single_observation_space
+        require_observations(type(self).__name__, space, SIMPLE_SPACES)
+        self._flat = (
+            FlatDict.of(space, checks.positive_int("max_entities", max_entities)) if needs_flattening(space) else None
+        )
+        space = self._flat or space
         self.transposed = [key for key, part in keyed_parts(space).items() if _has_channels_last(part)]
         parts = {key: VecTransposeImage.transpose_space(keyed_parts(space)[key]) for key in self.transposed}
         if parts:
-            space = parts.get(None) or spaces.Dict(list((keyed_parts(space) | parts).items()))
+            space = parts.get(None) or with_parts(space, keyed_parts(space) | parts)
         super().__init__(env.num_envs, space, env.single_action_space)
 
     # Stepping
@@ -62,7 +73,7 @@ class GymVecEnv(BatchedVecEnv):
         # SB3 draws seeds of 32 bits, and ALE takes only those that leave the sign bit free.
         seed = self._seeds[0] and self._seeds[0] % (2**31 - self.num_envs)
         observations, info = self.vector_env.reset(seed=seed, options=self._options[0] or None)
-        first = leaves(observations)[0]
+        first = leaves(observations := self._flattened(observations))[0]
         self.tensor_device = first.device if isinstance(first, th.Tensor) else None
         if len(first) != self.num_envs or not isinstance(info, dict):
             raise ValueError(
@@ -73,7 +84,8 @@ class GymVecEnv(BatchedVecEnv):
 
     def _simulate(self, actions: Array) -> tuple[Step, VectorInfos]:
         observations, rewards, terminated, truncated, info = self.vector_env.step(actions)
-        observations, rewards = self._kept(observations), precise(require_one_reward(self._own(rewards), self.num_envs))
+        observations = self._kept(self._flattened(observations))
+        rewards = precise(require_one_reward(self._own(rewards), self.num_envs))
         terminated, truncated = (self._own(flags).reshape(-1) != 0 for flags in (terminated, truncated))
         xp, ends, idle = namespace(rewards), terminated | truncated, None
         last, infos = observations, VectorInfos(info, info, info)
@@ -89,7 +101,10 @@ class GymVecEnv(BatchedVecEnv):
         elif ends.any():
             info = dict(info)
             first, reset_info = self.vector_env.reset(options={"reset_mask": copied(ends)})
-            observations, infos = select(ends, self._kept(first), observations), VectorInfos(info, info, reset_info)
+            observations, infos = (
+                select(ends, self._kept(self._flattened(first)), observations),
+                VectorInfos(info, info, reset_info),
+            )
         if self.tensor_device is None:
             self.verify()
         return Step(observations, rewards, ends, ends & ~terminated, ends if idle is None else idle, last, idle), infos
@@ -114,14 +129,18 @@ class GymVecEnv(BatchedVecEnv):
         if final is None:
             return None
         if not (isinstance(final, np.ndarray) and final.dtype == object):
-            return select(ends, self._kept(final), observations)
+            return select(ends, self._kept(self._flattened(final)), observations)
         ended = np.flatnonzero(on_host(ends)).tolist()
         if not ended:
             return None
-        rows = self._kept(map_arrays(lambda _, *parts: np.stack(on_host(parts)), observations, *final[ended]))
+        each = (self._flattened(one, is_batch=False) for one in final[ended])
+        rows = self._kept(map_arrays(lambda _, *parts: np.stack(on_host(parts)), observations, *each))
         last = copied(observations)
         map_arrays(lambda whole, part: whole.__setitem__(ended, like(part, whole)), last, rows)
         return last
+
+    def _flattened(self, observations: Any, is_batch: bool = True) -> Any:
+        return self._flat.flattened(observations, is_batch) if self._flat else observations
 
     def _own(self, array: Any) -> Array:
         if self.tensor_device is None:

@@ -1,6 +1,5 @@
 """The adapter for Gymnasium's single envs."""
 
-from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
@@ -42,9 +41,10 @@ def step_in_turn(venv: DummyVecEnv, actions: np.ndarray) -> Step:
 
     An episode's last observation is copied before the reset, since an env may write each one into the same array.
     """
-    actions, has_ends = np.asarray(actions), False
+    has_ends = False
     for index, env in enumerate(venv.envs):
-        action = actions[index] if actions.ndim == 1 else actions[index].copy()  # An env may edit it in place.
+        if type(action := actions[index]) is np.ndarray:
+            action = action.copy()  # An env may edit it in place.
         observation, venv.buf_rews[index], terminated, truncated, info = env.step(action)
         info = {key: _deep_copy(value) for key, value in info.items()} if info else {}
         info["TimeLimit.truncated"] = truncated and not terminated
@@ -57,8 +57,10 @@ def step_in_turn(venv: DummyVecEnv, actions: np.ndarray) -> Step:
     if venv.keys[0] is None:  # They have no parts.
         observations = venv.buf_obs[venv.keys[0]].copy()
     else:
-        parts = OrderedDict((key, part.copy()) for key, part in venv.buf_obs.items())
-        observations = dict_to_obs(venv.observation_space, parts)
+        observations = {key: part.copy() for key, part in venv.buf_obs.items()}
+        observations = (
+            observations if isinstance(venv.keys[0], str) else dict_to_obs(venv.observation_space, observations)
+        )
     return step_of(observations, venv.buf_rews.copy(), venv.buf_dones.copy(), venv.buf_infos.copy(), has_ends)
 
 

@@ -64,7 +64,8 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
         try:
             if self._is_bare:
                 return step_in_turn(self.venv, actions)  # type: ignore[arg-type]
-            observations, rewards, dones, infos = self._step(np.array(actions))  # An env may edit its action in place.
+            own = np.array(actions) if isinstance(actions, np.ndarray) else actions  # An env may edit it in place.
+            observations, rewards, dones, infos = self._step(own)
         except (TypeError, ValueError) as error:
             if any(text in str(error) for text in NUMPYS_COMPLAINTS):  # From inside SB3's `Monitor` or `DummyVecEnv`.
                 error.add_note("If this is about the env's reward: that must be one number, not an array.")

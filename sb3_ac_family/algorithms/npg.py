@@ -9,9 +9,6 @@ x = F⁻¹g                 the natural gradient
 import math
 from typing import ClassVar
 
-import numpy as np
-from gymnasium import spaces
-
 from sb3_ac_family.checks import Count, CountOrZero, Flag, Fraction, Integer, Limit, NonNegative, PositiveRate, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
@@ -22,6 +19,7 @@ from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.nets.fisher import SampledFisher, kronecker_preconditioner
 from sb3_ac_family.nets.network import Linearization, Network
+from sb3_ac_family.spaces.actions import n_real_actions
 
 
 class NPG(PolicyGradientAlgorithm):
@@ -137,8 +135,7 @@ class NPG(PolicyGradientAlgorithm):
 
     @property
     def _n_real_actions(self) -> int:
-        space = getattr(self, "action_space", None)
-        return spaces.flatdim(space) if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating) else 0
+        return n_real_actions(getattr(self, "action_space", None))
 
     def _default_lambda(self) -> float:
         """Each further action adds noise to the later rewards, so λ falls and the critic replaces more of them."""

@@ -41,6 +41,7 @@ from sb3_ac_family.files.atomic import File
 from sb3_ac_family.files.generators import global_draws_kept
 from sb3_ac_family.inputs.models import followed, inputs_of, require_same_units
 from sb3_ac_family.inputs.wrappers import RawInputs
+from sb3_ac_family.spaces.masks import option_counts
 from sb3_ac_family.spaces.observations import Observations
 from sb3_ac_family.spaces.support import SIMPLE_SPACES, require_actions, require_observations
 
@@ -63,7 +64,12 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     sb3_arguments: ClassVar[dict[str, Any]]
     """What SB3's base is given, where no setting has the name."""
     action_spaces: ClassVar[tuple[type[spaces.Space], ...]] = SIMPLE_SPACES
-    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (*SIMPLE_SPACES, spaces.Dict, spaces.Tuple)
+    observation_spaces: ClassVar[tuple[type[spaces.Space], ...]] = (
+        *SIMPLE_SPACES,
+        spaces.Dict,
+        spaces.Tuple,
+        spaces.Sequence,
+    )
     bytes_per_weight: ClassVar[int] = 40
     """The memory that learning and loading add to each of the policy's weights, at most."""
     keeps_raw_rewards: ClassVar[bool] = False
@@ -139,8 +145,11 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         sb3_constructor: Any = super().__init__
         taken = inspect.signature(sb3_constructor).parameters
         for_sb3 = {key: values.pop(name) for name, item in own.items() if (key := item.keyword or name) in taken}
-        sb3_constructor(policy, self._make_env(env, values), **self.sb3_arguments | for_sb3)
+        # SB3 is not shown the env, since it would refuse actions that have no bounds.
+        sb3_constructor(policy, None, **self.sb3_arguments | for_sb3)
         vars(self).update(values)
+        if env is not None:
+            construction.take_first_env(self, self._wrap_env(self._make_env(env, values), self.verbose), policy)
         self._logger = Logger(None, [])  # So that `train` can be called before any `learn`.
         self._choose_defaults()
         if _init_setup_model:
@@ -204,7 +213,9 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         if self.num_timesteps:
             self._read_normalizer()
         require_same_units(self._raw_inputs, env)
-        super().set_env(env, force_reset)
+        construction.replace_env(self, env)
+        if force_reset:
+            self._last_obs = None
         resuming.take_env(self)
 
     def set_random_seed(self, seed: int | None = None) -> None:
@@ -368,14 +379,19 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
 
         It is laid out like a mask. A policy with memory also takes `predict`'s `state` and `episode_start`.
         """
-        if isinstance(self.action_space, spaces.Box):
+        if not option_counts(self.action_space):
             raise ValueError(f"action_probabilities needs discrete actions, not {self.action_space}")
         return self.policy.action_probabilities(observation, self._masks_for(observation, action_masks), **memory)
 
     def _masks_for(self, observation: Any, given: Any) -> Any:
         """A policy that has learned without masks is told of those in the observation, if they forbid anything."""
-        attached = attached_masks(observation) if given is None and self.use_action_mask else None
-        return given if attached is None or attached.all() else attached
+        if given is not None or not self.use_action_mask or type(observation) is np.ndarray:
+            return given
+        found = [
+            attached_masks(observation),
+            self.policy.masks_in(observation) if option_counts(self.action_space) else None,
+        ]
+        return next((masks for masks in found if masks is not None and not masks.all()), None)
 
     # Saving, loading and copying
 
@@ -384,9 +400,12 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         self._read_normalizer()
         saving.save(self, path, exclude or (), include or ())
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the greedy policy, from raw observations to the env's actions, as a `.onnx` or a `.pt2` file."""
-        export(self.policy, self.observation_space, inputs_of(self), Path(path))
+    def export(self, path: str | os.PathLike[str], distribution: bool = False) -> None:
+        """Write the greedy policy, from raw observations to the env's actions, as a `.onnx` or a `.pt2` file.
+
+        With `distribution`, it also gives what is needed to sample: the probabilities, or the mean and σ.
+        """
+        export(self, inputs_of(self), Path(path), checks.boolean("distribution", distribution))
 
     @classmethod
     def load(

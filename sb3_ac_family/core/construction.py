@@ -10,13 +10,15 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.utils import check_for_correct_spaces, get_device
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ac_family.adapters.choice import as_vec_env, with_channels_first
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.nets.features import require_room_to_learn
-from sb3_ac_family.spaces.observations import parts_of
+from sb3_ac_family.nets.frames import is_frame_stack
+from sb3_ac_family.spaces.structure import original_of, parts_of
+from sb3_ac_family.spaces.support import is_made_of
 
 GPU_WORK = 1e8
 """From this many rows times parameters in an update, `device="auto"` is a GPU. Below it, calls cost more than sums."""
@@ -28,8 +30,34 @@ def wrap_env(
     env = maybe_make_env(env, verbose)  # SB3 takes an id in its constructor, but not in load or set_env.
     env = as_vec_env(env) if isinstance(env, VectorEnv) else env
     if isinstance(env, gym.Env | VecEnv):  # First, since a `DummyVecEnv` fails obscurely on some spaces.
-        check_spaces(env.observation_space, env.action_space)
+        check_spaces(env.observation_space, original_of(env.action_space))
     return with_channels_first(as_vec_env(env, monitor), verbose, monitor)
+
+
+def take_first_env(model: Model, env: VecEnv, policy: Any) -> None:
+    if policy == "CnnPolicy" and isinstance(env.observation_space, spaces.Dict):
+        raise ValueError("CnnPolicy takes one image. For observations that have parts, use MultiInputPolicy.")
+    if model.use_sde and not is_made_of(env.action_space, (spaces.Box,)):
+        raise ValueError(f"use_sde=True needs continuous actions, not {original_of(env.action_space)}")
+    model.observation_space, model.action_space = env.observation_space, original_of(env.action_space)
+    model.n_envs = env.num_envs
+    replace_env(model, env)
+
+
+def replace_env(model: Model, env: VecEnv) -> None:
+    if env.num_envs != model.n_envs:  # SB3 raises the same kind of error.
+        raise AssertionError(
+            f"The model has {model.n_envs} envs, and set_env was given {env.num_envs}. "
+            f"For another number of environments, use {type(model).__name__}.load(path, env)."
+        )
+    require_spaces(env, model.observation_space, model.action_space)
+    model.env, model._vec_normalize_env = env, unwrap_vec_normalize(env)
+
+
+def require_spaces(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """SB3's check, which also accepts the same actions behind `FlattenSpaces`."""
+    is_same = original_of(env.action_space) == action_space
+    check_for_correct_spaces(env, observation_space, env.action_space if is_same else action_space)
 
 
 def set_up(model: Model) -> None:
@@ -68,7 +96,7 @@ def choose_auto_defaults(model: Model) -> None:
 
 def has_work_for_a_gpu(policy: BasePolicy, rows_per_update: int) -> bool:
     parts = parts_of(policy.observation_space).values() or [policy.observation_space]
-    has_images = any(is_image_space(part, normalized_image=True) for part in parts)
+    has_images = any(is_image_space(part, normalized_image=True) or is_frame_stack(part) for part in parts)
     size = sum(parameter.numel() for parameter in policy.parameters())
     return (has_images and size > 0) or rows_per_update * size >= GPU_WORK
 

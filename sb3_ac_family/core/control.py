@@ -70,12 +70,12 @@ class TabularControl(TabularAlgorithm):
     def greedy_actions(self) -> np.ndarray:
         """What `predict(deterministic=True)` does at each observation, of shape `state_shape`."""
         greedy = self.policy.greedy(np.arange(self.index.size), self.policy.last_masks.numpy())
-        return greedy.argmax(axis=1).reshape(self.index.shape) + self.action_space.start
+        return greedy.argmax(axis=1).reshape(self.index.shape) + self.policy.action_space.start
 
     @property
     def state_values(self) -> np.ndarray:
         """Q of the greedy action, of shape `state_shape`."""
-        choices = self.greedy_actions - self.action_space.start
+        choices = self.greedy_actions - self.policy.action_space.start
         return np.take_along_axis(self.q_values, choices[..., None], axis=-1)[..., 0]
 
     @property

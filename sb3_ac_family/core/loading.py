@@ -11,10 +11,11 @@ import psutil
 import torch as th
 from gymnasium.spaces import flatdim
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, get_system_info
+from stable_baselines3.common.utils import FloatSchedule, get_system_info
 
 from sb3_ac_family import checks
 from sb3_ac_family.core import migrations
+from sb3_ac_family.core.construction import require_spaces
 from sb3_ac_family.core.resuming import take_env
 from sb3_ac_family.core.saving import OWN_SCHEDULE, PARAMETERS, POSITION, UNDER_WAY
 from sb3_ac_family.experience.collector import Model
@@ -23,7 +24,8 @@ from sb3_ac_family.files.archive import Reader
 from sb3_ac_family.files.atomic import File
 from sb3_ac_family.inputs.models import require_same_units
 from sb3_ac_family.maths.arrays import leaves, n_rows
-from sb3_ac_family.spaces.observations import parts_of
+from sb3_ac_family.spaces.flat import FlatDict
+from sb3_ac_family.spaces.structure import leaves_of
 
 
 @contextmanager
@@ -62,7 +64,9 @@ def load(kind: type[Model], file: Reader, env: Any, device: th.device | str, for
     position, n_saved_envs = [data.pop(name, None) for name in POSITION], data["n_envs"]
     if env is not None:
         env = kind._wrap_env(kind._make_env(env, data | changes), data.get("verbose", 0))
-        check_for_correct_spaces(env, data["observation_space"], data["action_space"])
+        if _differs_in_limit(env.observation_space, data["observation_space"]):  # No weight depends on it.
+            data["observation_space"], position = env.observation_space, [None] * len(POSITION)
+        require_spaces(env, data["observation_space"], data["action_space"])
         require_same_units(data.get("_raw_inputs"), env)
         data["n_envs"] = env.num_envs
     replaced = {*changes, *file.replacements}
@@ -106,6 +110,11 @@ def _attributes(kind: type[Model], file: Reader, changes: dict[str, Any]) -> dic
     return data
 
 
+def _differs_in_limit(first: Any, second: Any) -> bool:
+    are_flat = isinstance(first, FlatDict) and isinstance(second, FlatDict)
+    return are_flat and first.original == second.original and first.max_entities != second.max_entities
+
+
 def _saved_env(file: Reader) -> Any:
     """Even an id needs trust, since to make an env from one can import a module."""
     with file.reading("it"):
@@ -145,7 +154,7 @@ def _require_plausible(data: dict[str, Any], parameters: dict[str, Any]) -> None
     if missing := {"observation_space", "action_space", "policy_class", "n_envs"} - data.keys():
         raise ValueError(f"{min(missing)} is missing")
     space, rows = data["observation_space"], data["n_envs"] * data.get("n_steps", 1)
-    parts = [*(parts_of(space).values() or [space]), data["action_space"]]
+    parts = [*leaves_of(space).values(), *leaves_of(data["action_space"]).values()]
     if sum(rows * math.prod(part.shape) + 64 * flatdim(part) for part in parts) > psutil.virtual_memory().total:
         raise ValueError(f"{rows:,} steps of {space} would not fit in this machine's memory")
     size = sum(np.prod(weights.shape) for weights in leaves(dict(parameters["policy"])) if hasattr(weights, "shape"))

@@ -22,7 +22,6 @@ from sb3_ac_family.experience.rollout import Rollout
 from sb3_ac_family.experience.sb3_rollout import SB3Rollout
 from sb3_ac_family.files.archive import Reader
 from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, on_host, precise, root_mean_square, take
-from sb3_ac_family.maths.distributions import Gaussian
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (
     Extremes,
@@ -43,6 +42,7 @@ from sb3_ac_family.policies.defaults import build_policy, default_arguments
 from sb3_ac_family.policies.recurrent import WITH_MEMORY
 from sb3_ac_family.policies.units import follow_observations, follow_returns
 from sb3_ac_family.spaces.observations import Observations
+from sb3_ac_family.spaces.structure import leaves_of
 
 UNITS_STEPS, FIRST_BATCHES = 1024, 16
 """The standard units follow each of a policy's first batches, and after those one batch in so many steps."""
@@ -282,14 +282,16 @@ class PolicyGradientAlgorithm(OnPolicy):
         distribution, outputs = self.policy.distribution, self.trajectory.rows(self.trajectory.notes["outputs"])
         entropy = float(distribution.entropy(outputs).mean())
         stats = {"entropy": entropy, "entropy_loss": -entropy}
-        if isinstance(distribution, Gaussian):
-            stats["std"] = float(namespace(outputs).exp(distribution.split(outputs)[1]).mean())
+        if distribution.real:
+            stats["std"] = float(namespace(outputs).exp(distribution.real.split(outputs)[1]).mean())
         return stats
 
     # Building
 
     def _choose_defaults(self) -> None:
-        normalizes_actor = isinstance(getattr(self, "action_space", None), self.normalized_actors)
+        normalizes_actor = any(
+            isinstance(leaf, self.normalized_actors) for leaf in leaves_of(getattr(self, "action_space", None)).values()
+        )
         self.policy_defaults = default_arguments(
             self.policy_class, self.policy_kwargs or {}, self.use_sde, normalizes_actor
         )

@@ -32,7 +32,9 @@ from sb3_ac_family.files.atomic import File
 from sb3_ac_family.maths.arrays import map_arrays, select, take
 from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.policies.pathwise import MlpPolicy
+from sb3_ac_family.spaces.actions import is_bounded
 from sb3_ac_family.spaces.observations import Observations, zeros
+from sb3_ac_family.spaces.structure import leaves_of
 
 BATCHES_IN_A_DRAW = 10
 LONGEST_TRAJECTORY = 1024
@@ -89,16 +91,17 @@ class ReplayAlgorithm(OffPolicy):
 
     @classmethod
     def check_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        if not (isinstance(action_space, spaces.Box) and np.issubdtype(action_space.dtype, np.floating)):
-            raise AssertionError(
-                f"{cls.__name__} differentiates in the action, so it takes a Box of floats, not {action_space}. "
-                "NPG and QActorCritic take discrete actions."
-            )
-        if np.any(action_space.low >= action_space.high):
-            raise AssertionError(
-                f"{cls.__name__} needs low < high in every dimension of the actions, not {action_space}. "
-                "gymnasium.wrappers.TransformAction can fill in a fixed one."
-            )
+        for part in leaves_of(action_space).values():
+            if not (isinstance(part, spaces.Box) and np.issubdtype(part.dtype, np.floating)):
+                raise AssertionError(
+                    f"{cls.__name__} differentiates in the action, so it takes a Box of floats, or a Dict or Tuple of "
+                    f"those, not {action_space}. NPG and QActorCritic take discrete actions."
+                )
+            if not is_bounded(part) or np.any(part.low >= part.high):
+                raise AssertionError(
+                    f"{cls.__name__} needs finite bounds with low < high in every dimension of the actions, not "
+                    f"{action_space}. gymnasium.wrappers.TransformAction can set them, or fill in a fixed action."
+                )
         super().check_spaces(observation_space, action_space)
 
     def _check_combination(self) -> None:

@@ -26,7 +26,7 @@ from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.mdp import FiniteMDP
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.mdp.policies import policy_table
-from sb3_ac_family.policies.tabular import TabularPolicy, draw, require_room
+from sb3_ac_family.policies.tabular import TabularPolicy, draw, numbered, require_room
 from sb3_ac_family.tables.averages import Averages
 
 Chooser = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
@@ -134,7 +134,7 @@ class TabularAlgorithm(FamilyAlgorithm):
         if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, TabularPolicy)):
             raise ValueError(f"policy must be 'TabularPolicy' or a subclass of it, got {self.policy_class!r}")
         self.device = th.device("cpu")
-        self.index, self.n_actions = ObservationIndex(self.observation_space), int(self.action_space.n)
+        self.index, self.n_actions = ObservationIndex(self.observation_space), int(numbered(self.action_space).n)
         arguments = self._policy_arguments()
         if self._table_layout not in (None, arguments["tables"]):
             raise ValueError("weighted cannot change at load: the saved tables hold the other kind of average.")
@@ -150,7 +150,7 @@ class TabularAlgorithm(FamilyAlgorithm):
     def _given_policy(self, name: str) -> np.ndarray:
         """Tabulate the setting `name`."""
         if getattr(self, name) is not None or name not in self._given_tables:
-            self._given_tables[name] = policy_table(getattr(self, name), self.index, self.action_space, name)
+            self._given_tables[name] = policy_table(getattr(self, name), self.index, numbered(self.action_space), name)
         setattr(self, name, self._by_action(self._given_tables[name]))
         return self._given_tables[name]
 
@@ -175,15 +175,15 @@ class TabularAlgorithm(FamilyAlgorithm):
     # Collecting
 
     def _actor(self) -> ActFunction:
-        choose, decode = self.chooser(), self.policy.action_codec.decode
+        choose, codec = self.chooser(), self.policy.action_codec
 
         def act(states: np.ndarray, masks: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
             if masks is not None:  # Remembered for `predict`, which is not given the env's info.
-                idle = self.collector.adapter.next_idle
+                masks, idle = codec.choice_masks(masks), self.collector.adapter.next_idle
                 met = slice(None) if idle is None else ~on_host(idle)
                 self.policy.note_masks(states[met], masks[met])
             choices = choose(states, masks)
-            return choices, decode(choices)
+            return choices, codec.decode(choices)
 
         return act
 

@@ -7,14 +7,14 @@ from sb3_ac_family.experience.collector import ActFunction
 from sb3_ac_family.experience.rollout import Rollout
 from sb3_ac_family.kernels import acting as kernels
 from sb3_ac_family.maths.arrays import Array, like, to_numpy
-from sb3_ac_family.maths.distributions import NEVER, Categorical, Gaussian
+from sb3_ac_family.maths.distributions import NEVER, Categorical, Distribution, Gaussian, Mixed
+from sb3_ac_family.nets.columns import Columns
 from sb3_ac_family.nets.compiled import CompiledNetwork
-from sb3_ac_family.nets.units import CompiledStandardize
 from sb3_ac_family.spaces.observations import Observations
 
 WIDEST_INPUT = 4096
 """Wider features are not worth the copy that the kernel needs of them."""
-NONE, NOTHING_FORBIDDEN = np.zeros(0, np.int64), np.zeros((0, 0), bool)
+NO_UNITS, NOTHING_FORBIDDEN = np.zeros((0, 7), np.int64), np.zeros((0, 0), bool)
 
 
 def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
@@ -44,32 +44,34 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
     return act
 
 
+def _edges(distribution: Distribution) -> np.ndarray:
+    """Between the groups of logits."""
+    return getattr(getattr(distribution, "discrete", distribution), "edges", np.zeros(1, np.int64))
+
+
 def _suits_the_kernel(rollout: Rollout, actor: CompiledNetwork) -> bool:
-    """The kernel knows two distributions and takes one chunk. It trusts the widths of the rollout's arrays."""
-    kind, width = type(rollout.policy.distribution), actor.heads[0].n_out
-    if kind not in (Categorical, Gaussian) or actor.width > WIDEST_INPUT or rollout.n_envs > actor.chunk_rows(None):
+    """The kernel knows three distributions and takes one chunk. It trusts the widths of the rollout's arrays."""
+    distribution, width = rollout.policy.distribution, actor.heads[0].n_out
+    is_known = type(distribution) in (Categorical, Gaussian, Mixed)
+    if not is_known or actor.width > WIDEST_INPUT or rollout.n_envs > actor.chunk_rows(None):
         return False
     rollout.note("outputs", np.zeros((rollout.n_envs, width), np.float32), slice(0))  # This only allocates them.
-    return width == rollout.notes["outputs"].shape[2] == rollout.noise.shape[2] * (2 if kind is Gaussian else 1)
+    edges, n_reals = _edges(distribution), rollout.choices.shape[2] - len(_edges(distribution)) + 1
+    return width == rollout.notes["outputs"].shape[2] == rollout.noise.shape[2] + n_reals == edges[-1] + 2 * n_reals
 
 
 def _compiled_actor(rollout: Rollout, actor: CompiledNetwork) -> ActFunction:
     """What `sampling_actor` does, in one call of a kernel."""
     policy, n_envs, (head,), features = rollout.policy, rollout.n_envs, actor.heads, actor.features
-    x, work = np.empty((n_envs, head.n_in)), np.empty((n_envs, head.n_columns), np.float32)
-    units, shaped_x, decode = NONE, x, policy.decode
-    if isinstance(features, CompiledStandardize) and features.width == head.n_in:  # The kernel does that too.
-        units, shaped_x = features.addresses, x.reshape(n_envs, *policy.observation_space.shape)
-    choices: Array
-    edges, options, reals = NONE, np.empty((n_envs, 0), np.int64), np.empty((n_envs, 0), np.float32)
-    if isinstance(policy.distribution, Categorical):
-        edges = policy.distribution.edges
-        choices = options = np.empty((n_envs, len(edges) - 1), np.int64)
-    else:
-        choices = reals = np.empty((n_envs, head.n_out // 2), np.float32)
+    x, work = np.zeros((n_envs, head.n_in)), np.empty((n_envs, head.n_columns), np.float32)
+    units, write = NO_UNITS, lambda observations: np.copyto(x, features(observations))
+    if isinstance(features, Columns) and features.width == head.n_in:  # The kernel standardises too.
+        units, write = features.units, features.writer(x)
+    options, reals = (np.empty(rollout.choices.shape[1:], kind) for kind in (np.int64, np.float32))
+    choices, edges, decode = reals if policy.distribution.real else options, _edges(policy.distribution), policy.decode
 
     def act(observations: Observations, masks: Array | None) -> tuple[Array, Array]:
-        shaped_x[...] = features(observations) if units is NONE else observations
+        write(observations)
         forbidden = _note_masks(rollout, observations, masks)
         forbidden = NOTHING_FORBIDDEN if forbidden is None else np.ascontiguousarray(forbidden)
         noise, outputs = rollout.noise, rollout.notes["outputs"]

@@ -145,7 +145,7 @@ class Collector:
 
     def _present_masks(self, model: Model, observations: Observations) -> Array | None:
         layout, device = self.adapter.mask_layout, model.trajectory.tensor_device
-        masks = self.adapter.present_masks(self.masks, device)
+        masks = self.adapter.present_masks(self.observations, self.masks, device)
         if masks is not None and device is None and layout:
             layout.require_options(masks, partial(_place, model))
         if model.policy.seen_masks:

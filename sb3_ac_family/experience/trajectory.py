@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch as th
 
 from sb3_ac_family.maths.arrays import (
@@ -138,10 +137,11 @@ class Trajectory:
     def observe(self, observations: Observations) -> None:
         """Record the observations that the next step starts from."""
         stored = self.all_observations
-        if isinstance(observations, np.ndarray) and observations.dtype is stored.dtype:
-            stored[self.pos] = observations
-        else:
-            self.all_observations = map_arrays(lambda part, rows: written(part, self.pos, rows), stored, observations)
+        if type(stored) is not dict:
+            self.all_observations = written(stored, self.pos, observations)
+            return
+        for key, part in stored.items():
+            stored[key] = written(part, self.pos, observations[key])
 
     def note(self, name: str, values: Array, step: int | slice | None = None) -> None:
         """Record something about a step, by default the one under way."""

@@ -8,37 +8,48 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_ac_family.export.sampling import Named, of_normals, of_options
 from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import leaves, map_arrays
 from sb3_ac_family.policies.acting import ActingPolicy
-from sb3_ac_family.policies.tabular import TabularPolicy
-from sb3_ac_family.spaces.masks import MaskLayout
-from sb3_ac_family.spaces.observations import parts_of, zeros
+from sb3_ac_family.policies.tabular import TabularPolicy, normalised
+from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
+from sb3_ac_family.spaces.observations import zeros
+from sb3_ac_family.spaces.parts import Actions
+from sb3_ac_family.spaces.structure import parts_of
 
 EXAMPLE_ROWS = 3
 
 
 class Greedy(nn.Module):
-    """It takes a batch of raw observations, and by name `action_masks`, `state_h` and `state_c` if they count."""
+    """It takes a batch of raw observations, and by name `action_masks`, `state_h` and `state_c` if they count.
 
-    def __init__(self, policy: Any, space: spaces.Space, raw: RawInputs) -> None:
+    It gives the actions, and after them any next state and, if that is wanted, a dict of the distribution.
+    """
+
+    def __init__(self, model: Any, raw: RawInputs, with_distribution: bool) -> None:
         super().__init__()
-        self.space, self.raw, self.codec = space, raw, policy.action_codec
-        self.choose = Table(policy) if isinstance(policy, TabularPolicy) else Networks(policy)
+        policy, self.space, self.raw = model.policy, model.observation_space, raw
+        self.choose = (Table if isinstance(policy, TabularPolicy) else Networks)(policy, with_distribution)
+        self.layout = MaskLayout(model.action_space) if option_counts(model.action_space) else None
+        self.mask_part = mask_part(self.space) if self.layout and model.use_action_mask else None
+        self.takes_masks = bool(getattr(policy, "seen_masks", None)) and not self.mask_part
+        self.with_distribution = with_distribution
 
     def example(self) -> tuple[Any, dict[str, th.Tensor]]:
         def batch(key: Any, part: Any) -> th.Tensor:
             array = zeros(part, EXAMPLE_ROWS).astype(self.raw.dtypes.get(key, part.dtype))
             return th.as_tensor(np.moveaxis(array, 1, 3) if key in self.raw.transposed else array).contiguous()
 
-        observations: Any = {
-            key: batch(key, part) for key, part in (parts_of(self.space) or {None: self.space}).items()
-        }
-        if not isinstance(self.space, spaces.Dict):
+        parts = parts_of(self.space) or {None: self.space}
+        observations: Any = {key: batch(key, part) for key, part in parts.items()}
+        if isinstance(self.space, spaces.Dict):
+            observations = {key: part for key, part in observations.items() if key not in self.choose.unread}
+        else:
             observations = tuple(observations.values()) if isinstance(self.space, spaces.Tuple) else observations[None]
         named = {}
-        if self.choose.has_masks:
-            named["action_masks"] = th.ones((EXAMPLE_ROWS, MaskLayout(self.codec.space).width), dtype=th.bool)
+        if self.layout and self.takes_masks:
+            named["action_masks"] = th.ones((EXAMPLE_ROWS, self.layout.width), dtype=th.bool)
         if shape := self.choose.state_shape:
             named |= {name: th.zeros((shape[0], EXAMPLE_ROWS, shape[1])) for name in ("state_h", "state_c")}
         return observations, named
@@ -54,58 +65,88 @@ class Greedy(nn.Module):
     def forward(
         self, observation: Any, action_masks: th.Tensor | None = None, state_h: Any = None, state_c: Any = None
     ) -> Any:
+        if self.layout and self.mask_part:
+            action_masks = self.layout.in_observations(observation, self.mask_part)
         if isinstance(observation, dict):
-            observation = {key: self._as_seen(key, observation[key]) for key in parts_of(self.space)}
+            observation = {key: self._as_seen(key, observation[key]) for key in self.space if key in observation}
         elif not isinstance(observation, tuple):
             observation = self._as_seen(None, observation)
-        actions, state = self.choose(observation, action_masks, None if state_h is None else (state_h, state_c))
-        return actions if state is None else (actions, *state)
+        actions, state, named = self.choose(observation, action_masks, () if state_h is None else (state_h, state_c))
+        actions = actions.parts if isinstance(actions, Actions) else actions
+        further = (*state, named) if self.with_distribution else state
+        return (actions, *further) if further else actions
 
 
 class Networks(nn.Module):
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, with_distribution: bool) -> None:
         super().__init__()
         self.policy = policy = copy.deepcopy(policy).cpu().eval()
         policy.keeps_tensors = True
-        self.actor = policy.networks().actor
-        self.has_masks = bool(getattr(policy, "seen_masks", None))
+        self.actor, self.with_distribution = policy.networks().actor, with_distribution
         self.state_shape = policy.lstm_hidden_state_shape[::2] if self.actor.recurrence else None
+        self.unread = policy.observation_codec.optional
 
-    def forward(self, observations: Any, masks: th.Tensor | None, state: Any) -> tuple[th.Tensor, Any]:
+    def forward(self, observations: Any, masks: th.Tensor | None, state: tuple) -> tuple[Any, tuple, Named]:
         policy, observations = self.policy, self.policy.observation_codec.encode_tensors(observations)
         if not isinstance(policy, ActingPolicy):
-            return policy.action_codec.decode(policy.actor(observations)), None
-        if state is None:
-            outputs = self.actor.function(observations)
-        else:
+            return policy.action_codec.decode(policy.actor(observations)), (), {}
+        if state:
             after = self.actor.recurrence.advance(observations, th.stack(state, 2).transpose(0, 1).flatten(1))
             outputs = self.actor.recurrence.outputs(after)
             state = after.unflatten(1, (self.state_shape[0], 2, -1)).transpose(0, 1).unbind(2)  # type: ignore[index]
+        else:
+            outputs = self.actor.function(observations)
         if masks is not None:
             outputs = policy.distribution.restricted(outputs, ~masks)
-        return policy.decode(policy.distribution.sample(outputs, 0.0)), state
+        return policy.decode(policy.distribution.sample(outputs, 0.0)), state, self._described(outputs)
+
+    def _described(self, outputs: th.Tensor) -> Named:
+        codec, distribution, named = self.policy.action_codec, self.policy.distribution, Named()
+        if self.with_distribution and option_counts(codec.space):
+            named |= of_options(codec, distribution.probabilities(outputs))
+        if self.with_distribution and distribution.real:
+            mean, log_std = distribution.real.split(outputs)
+            named |= of_normals(codec, mean, log_std.exp(), self.policy.squash_output)
+        return named
 
 
 class Table(nn.Module):
     """Each action's rank in each state, so that the best allowed one is found as `predict` finds it, ties included."""
 
     ranks: th.Tensor
-    state_shape = None
+    given: th.Tensor | None
+    state_shape, unread = None, ()
 
-    def __init__(self, policy: TabularPolicy) -> None:
+    def __init__(self, policy: TabularPolicy, with_distribution: bool) -> None:
         super().__init__()
-        self.index, self.codec, self.has_masks = policy.index, policy.action_codec, bool(policy.seen_masks)
+        self.index, self.codec, self.epsilon = policy.index, policy.action_codec, policy.epsilon.item()
         scores = policy.tables["q"]["value"].reshape(-1, policy.n_actions) if policy.given is None else policy.given
-        keys = [np.broadcast_to(-np.arange(policy.n_actions), scores.shape), scores]
+        ranks = _dense_ranks(scores)
         if policy.skip_untried:
-            keys.append(policy.tables["q"]["count"].reshape(scores.shape) > 0)
-        self.register_buffer("ranks", th.as_tensor(np.lexsort(keys).argsort(), dtype=th.float32))
+            ranks += policy.n_actions * (policy.tables["q"]["count"].reshape(scores.shape) > 0)
+        self.register_buffer("ranks", th.as_tensor(ranks, dtype=th.float32))
+        has_given = with_distribution and policy.given is not None
+        self.register_buffer("given", th.as_tensor(policy.given, dtype=th.float32) if has_given else None)
 
-    def forward(self, observations: Any, masks: th.Tensor | None, state: None) -> tuple[th.Tensor, None]:
+    def forward(self, observations: Any, masks: th.Tensor | None, state: tuple) -> tuple[Any, tuple, Named]:
         def columns(batch: Any) -> th.Tensor:
             return th.cat([part.reshape(part.shape[0], -1).long() for part in leaves(batch)], dim=1)
 
         lowest = columns(map_arrays(th.as_tensor, self.index.batch(np.zeros(1, int))))
         strides = th.as_tensor(np.cumprod([1, *self.index.shape[:0:-1]])[::-1].copy())
-        ranks = self.ranks[((columns(observations) - lowest) * strides).sum(1)]
-        return self.codec.decode((ranks if masks is None else th.where(masks, ranks, -1.0)).argmax(1)), None
+        ranks = self.ranks[cells := ((columns(observations) - lowest) * strides).sum(1)]
+        allowed = th.ones_like(ranks) if masks is None else self.codec.choice_masks(masks).float()
+        ranks = (ranks + 1) * allowed
+        if self.given is None:
+            best = (ranks == ranks.amax(1, keepdim=True)).float()
+            probabilities = (1 - self.epsilon) * normalised(best) + self.epsilon * normalised(allowed)
+        else:
+            probabilities = normalised(self.given[cells] * allowed)
+        return self.codec.decode(ranks.argmax(1)), (), {"probabilities": probabilities}
+
+
+def _dense_ranks(scores: np.ndarray) -> np.ndarray:
+    """In each row they count from 0, and equal scores have equal ranks."""
+    order, ranks = scores.argsort(axis=1), np.zeros(scores.shape, np.int64)
+    np.put_along_axis(ranks, order[:, 1:], (np.diff(np.take_along_axis(scores, order, 1)) > 0).cumsum(1), 1)
+    return ranks

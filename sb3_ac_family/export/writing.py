@@ -7,22 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch as th
-from gymnasium import spaces
 
 from sb3_ac_family.export.graph import Greedy
 from sb3_ac_family.files.atomic import atomic_write
 from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import map_arrays
-from sb3_ac_family.spaces.observations import parts_of
+from sb3_ac_family.spaces.structure import leaves_of, name_of
 
 
-def export(policy: Any, space: spaces.Space, raw: RawInputs, path: Path) -> None:
+def export(model: Any, raw: RawInputs, path: Path, with_distribution: bool) -> None:
     suffix = path.suffix.lower()
     if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"export writes a file whose name ends in .onnx or .pt2, not {path}")
     if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError('To export ONNX, run: pip install "sb3-ac-family[onnx]". A .pt2 file needs nothing more.')
-    graph = Greedy(policy, space, raw).eval()
+    graph = Greedy(model, raw, with_distribution).eval()
     observations, named = graph.example()
     batch = th.export.Dim("batch")
     shapes = {"observation": map_arrays(lambda _: {0: batch}, observations)}
@@ -39,8 +38,10 @@ def export(policy: Any, space: spaces.Space, raw: RawInputs, path: Path) -> None
         th.export.save(program, buffer := io.BytesIO())
         content = buffer.getvalue()
     else:
-        outputs = ["action", *(f"next_{name}" for name in named if name.startswith("state"))]
-        inputs = [*_observation_names(space, taken={*named, *outputs}), *named]
+        outputs = [name_of(("action", *path)) for path in leaves_of(model.action_space)]
+        outputs += [f"next_{name}" for name in named if name.startswith("state")]
+        outputs += graph(observations, **named)[-1] if with_distribution else []
+        inputs = [*_observation_names(observations, taken={*named, *outputs}), *named]
         with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
             onnx: Any = th.onnx.export(
                 program, input_names=inputs, output_names=outputs, dynamic_shapes=shapes, verbose=False
@@ -52,6 +53,8 @@ def export(policy: Any, space: spaces.Space, raw: RawInputs, path: Path) -> None
         file.write(content)
 
 
-def _observation_names(space: spaces.Space, taken: set[str]) -> list[str]:
-    names = [key if isinstance(key, str) and key not in taken else f"observation_{key}" for key in parts_of(space)]
-    return names or ["observation"]
+def _observation_names(observations: Any, taken: set[str]) -> list[str]:
+    if isinstance(observations, th.Tensor):
+        return ["observation"]
+    keys = observations if isinstance(observations, dict) else range(len(observations))
+    return [key if isinstance(key, str) and key not in taken else f"observation_{key}" for key in keys]

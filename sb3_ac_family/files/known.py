@@ -21,6 +21,7 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_ac_family.declarations import PlainData
+from sb3_ac_family.spaces.flat import FlatDict
 
 Bases = tuple[type, ...]
 CLASS_BASES: dict[Any, Bases] = {
@@ -45,6 +46,7 @@ ENUMS = {kind.__name__: kind for kind in (TrainFrequencyUnit, GoalSelectionStrat
 SPACE_FIELDS = {
     spaces.Box: ("low", "high"), spaces.Discrete: ("n", "start", "dtype"), spaces.MultiBinary: ("n",),
     spaces.MultiDiscrete: ("nvec", "start", "dtype"), spaces.Tuple: ("spaces",), spaces.Dict: ("spaces",),
+    spaces.Sequence: ("feature_space", "stack"), FlatDict: ("spaces", "original", "max_entities"),
 }  # fmt: skip
 SPACES = {kind.__name__: kind for kind in SPACE_FIELDS}
 MOVED = {
@@ -136,6 +138,10 @@ def build_space(name: str, fields: dict[str, Any]) -> spaces.Space:
         return spaces.Box(fields["low"], fields["high"], dtype=fields["low"].dtype)
     if kind is spaces.Dict:
         return spaces.Dict(list(fields["spaces"].items()))
+    if kind is FlatDict:
+        return FlatDict(fields["spaces"].items(), fields["original"], fields["max_entities"])
+    if kind is spaces.Sequence:
+        return spaces.Sequence(fields["feature_space"], stack=fields["stack"])
     return kind(**{key: fields[key] for key in SPACE_FIELDS[kind]})
 
 

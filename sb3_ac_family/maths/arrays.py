@@ -81,6 +81,10 @@ def equal(first: Array, second: Array) -> bool:
     return first.shape == second.shape and bool((like(first, second) == second).all())
 
 
+def cast(array: Array, dtype: Any) -> Array:
+    return array.astype(dtype) if isinstance(array, np.ndarray) else array.to(dtype)
+
+
 def precise(array: Array) -> Array:
     """A copy in float64, or in float32 on Apple's GPUs, which have nothing wider."""
     if isinstance(array, np.ndarray):
@@ -124,6 +128,8 @@ def normal_quantile(p: Array) -> Array:
 
 def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply `function` to arrays, or part by part to dicts or tuples of arrays."""
+    if type(first) is dict and not others:  # A step with parts comes here several times.
+        return {key: map_arrays(function, part) for key, part in first.items()}
     if isinstance(first, tuple):
         return tuple(map_arrays(function, *parts) for parts in zip(first, *others, strict=True))
     if isinstance(first, dict):
@@ -166,6 +172,9 @@ def written(stored: Array, index: Any, values: Array) -> Array:
 
     A wrapper can give observations of another type than its space says, as `VecNormalize` does with booleans.
     """
+    if values.dtype is stored.dtype and values.shape == stored.shape[1:]:  # As at every step.
+        stored[index] = values
+        return stored
     if isinstance(stored, th.Tensor):
         stored = stored if stored.is_floating_point() else stored.to(th.promote_types(stored.dtype, values.dtype))
     elif not np.can_cast(values.dtype, stored.dtype) and not (stored.dtype.kind == values.dtype.kind == "f"):

@@ -9,10 +9,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from sb3_ac_family.maths.arrays import Array, like, log_sigmoid, namespace, sigmoid
+from sb3_ac_family.maths.arrays import Array, cast, like, log_sigmoid, namespace, sigmoid
 
 Metric = Callable[[Array], Array]
 NEVER = -1e9
@@ -21,6 +22,9 @@ NEVER = -1e9
 
 class Distribution(ABC):
     """A family of distributions. Actions have the shape (rows, dimensions)."""
+
+    real: "Gaussian | None" = None
+    """The distribution of the real-valued actions, if there are any. Its outputs come last."""
 
     @abstractmethod
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -53,6 +57,10 @@ class Distribution(ABC):
     @abstractmethod
     def fisher(self, outputs: Array) -> Metric:
         """The map v ↦ Mv, row by row, where M = E[score scoreᵀ]."""
+
+    def probabilities(self, outputs: Array) -> Array:
+        """Of each option of the discrete actions, laid out like a mask."""
+        raise NotImplementedError("Only discrete actions have options")
 
     def restricted(self, outputs: Array, forbidden: Array) -> Array:
         """The outputs of the distribution among the allowed actions. Every formula here then holds for that one."""
@@ -152,6 +160,9 @@ class Bernoulli(Distribution):
         xp = namespace(outputs)
         return xp.asarray(outputs > noise, dtype=xp.int8)
 
+    def probabilities(self, outputs: Array) -> Array:
+        return sigmoid(namespace(outputs).stack([-outputs, outputs], axis=2)).reshape(-1, 2 * self._size)
+
     def restricted(self, outputs: Array, forbidden: Array) -> Array:
         """`forbidden` has two columns for each bit, for its values 0 and 1."""
         xp = namespace(outputs)
@@ -182,18 +193,29 @@ class Bernoulli(Distribution):
 class Gaussian(Distribution):
     """Independent normal variables. z holds their means, then their log standard deviations.
 
-    All samples above `bound` lead to the same action in the env, and so do all below its negative.
+    All samples above `high` lead to the same action in the env, and so do all below `low`. Those are ±`bound`, unless
+    they are given for each variable.
     """
 
-    def __init__(self, size: int, bound: float = 1.0) -> None:
-        self._size, self.bound = size, bound
+    def __init__(self, size: int, bound: float = 1.0, low: Array = None, high: Array = None) -> None:
+        self._size, self.bound, self.real = size, bound, self
+        self.low = np.full(size, -bound if low is None else low, np.float32)
+        self.high = np.full(size, bound if high is None else high, np.float32)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Gaussian"]) -> "Gaussian":
+        low, high = np.concatenate([part.low for part in parts]), np.concatenate([part.high for part in parts])
+        return cls(len(low), max(part.bound for part in parts), low, high)
 
     def split(self, outputs: Array) -> tuple[Array, Array]:
-        return outputs[:, : self._size], outputs[:, self._size :]
+        return outputs[:, -2 * self._size : -self._size], outputs[:, -self._size :]
+
+    def executed(self, actions: Array) -> Array:
+        return actions.clip(like(self.low, actions), like(self.high, actions))
 
     def excess(self, outputs: Array) -> Array:
         xp, (mean, log_std) = namespace(outputs), self.split(outputs)
-        return xp.concatenate([mean - mean.clip(-self.bound, self.bound), xp.zeros_like(log_std)], axis=1)
+        return xp.concatenate([mean - self.executed(mean), xp.zeros_like(log_std)], axis=1)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal((*shape, self._size), dtype=np.float32)
@@ -230,3 +252,68 @@ class Gaussian(Distribution):
         xp, log_std = namespace(outputs), self.split(outputs)[1]
         diagonal = xp.concatenate([xp.exp(-2 * log_std), xp.full_like(log_std, 2)], axis=1)
         return lambda v: diagonal * v
+
+
+class Mixed(Distribution):
+    """Discrete choices and real numbers, independent given the state. z and the actions hold the discrete part first.
+
+    The log of a product is a sum, so every quantity is the sum of the parts', or the parts' side by side.
+    """
+
+    real: Gaussian
+
+    def __init__(self, discrete: Categorical, real: Gaussian) -> None:
+        self.discrete, self.real = discrete, real
+        self._n_logits, self._n_choices = int(discrete.edges[-1]), len(discrete.edges) - 1
+
+    def split(self, outputs: Array) -> tuple[Array, Array]:
+        return outputs[:, : self._n_logits], outputs[:, self._n_logits :]
+
+    def split_actions(self, actions: Array) -> tuple[Array, Array]:
+        options = actions[:, : self._n_choices]
+        return cast(options, namespace(actions).int64), actions[:, self._n_choices :]
+
+    def _each(self, method: str, *arguments: tuple[Array, Array]) -> list[Any]:
+        parts = zip((self.discrete, self.real), *arguments, strict=True)
+        return [getattr(part, method)(*own) for part, *own in parts]
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return np.concatenate([self.discrete.noise(rng, shape), self.real.noise(rng, shape)], axis=-1)
+
+    def sample(self, outputs: Array, noise: Array) -> Array:
+        noises = (noise, noise) if isinstance(noise, float) else self.split(noise)
+        options, reals = self._each("sample", self.split(outputs), noises)
+        return _beside(cast(options, reals.dtype), reals)
+
+    def log_prob(self, outputs: Array, actions: Array) -> Array:
+        return sum(self._each("log_prob", self.split(outputs), self.split_actions(actions)))
+
+    def score(self, outputs: Array, actions: Array) -> Array:
+        return _beside(*self._each("score", self.split(outputs), self.split_actions(actions)))
+
+    def entropy(self, outputs: Array) -> Array:
+        return sum(self._each("entropy", self.split(outputs)))
+
+    def entropy_gradient(self, outputs: Array) -> Array:
+        return _beside(*self._each("entropy_gradient", self.split(outputs)))
+
+    def kl(self, outputs: Array, other: Array) -> Array:
+        return sum(self._each("kl", self.split(outputs), self.split(other)))
+
+    def fisher(self, outputs: Array) -> Metric:
+        blocks = self._each("fisher", self.split(outputs))
+        return lambda v: _beside(*(block(own) for block, own in zip(blocks, self.split(v), strict=True)))
+
+    def probabilities(self, outputs: Array) -> Array:
+        return self.discrete.probabilities(self.split(outputs)[0])
+
+    def restricted(self, outputs: Array, forbidden: Array) -> Array:
+        logits, rest = self.split(outputs)
+        return _beside(self.discrete.restricted(logits, forbidden), rest)
+
+    def excess(self, outputs: Array) -> Array:
+        return _beside(*self._each("excess", self.split(outputs)))
+
+
+def _beside(first: Array, second: Array) -> Array:
+    return namespace(first).concatenate([first, second], axis=1)

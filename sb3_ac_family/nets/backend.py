@@ -18,13 +18,14 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_ac_family.maths.arrays import on_device
+from sb3_ac_family.nets.columns import Columns, numpy_features
 from sb3_ac_family.nets.compiled import CompiledNetwork, with_actions
 from sb3_ac_family.nets.descent import Descent
-from sb3_ac_family.nets.features import numpy_features
 from sb3_ac_family.nets.in_torch import TorchNetwork
 from sb3_ac_family.nets.layers import compiled_layers
 from sb3_ac_family.nets.lstm import CompiledLstmNetwork, Memory, Recurrence
 from sb3_ac_family.nets.network import Network
+from sb3_ac_family.nets.pooled import PooledNetwork
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -188,7 +189,12 @@ def _all_compiled(plans: dict[str, Plan], space: spaces.Space) -> dict[str, Netw
         heads: list[Any] = [compiled_layers(head) for head in plan.heads]
         if not (features and all(heads)):
             return None
-        if plan.memory is None:
+        if isinstance(features, Columns) and features.sets:
+            entity_layers: list[Any] = [compiled_layers([own.layers]) for own in features.sets]
+            if plan.memory or isinstance(plan.example, tuple) or not all(entity_layers):
+                return None
+            networks[name] = PooledNetwork(features, entity_layers, heads[0])
+        elif plan.memory is None:
             features = with_actions(features) if isinstance(plan.example, tuple) else features
             networks[name] = CompiledNetwork(features, heads)
         elif type(lstm := plan.memory.lstm) is nn.LSTM and lstm.num_layers == 1 and lstm.bias:

@@ -8,15 +8,12 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, like, precise
-from sb3_ac_family.maths.distributions import Categorical
 from sb3_ac_family.memory import require_memory
-from sb3_ac_family.nets.units import CompiledStandardize, Standardized
 
 Features = Callable[[Any], np.ndarray]
 """From a batch of observations to a contiguous float32 matrix."""
@@ -124,29 +121,3 @@ def require_room_to_learn(policy: nn.Module, bytes_per_weight: int) -> None:
             f"To learn {n_weights:,} weights on {max(widths):,} features",
             "Use a coarser basis, or net_arch=[] for a linear function of it.",
         )
-
-
-def numpy_features(extractor: nn.Module, space: spaces.Space) -> Features | None:
-    """SB3's preprocessing and then `extractor`, in NumPy. None if that is not known exactly."""
-    if type(extractor) is Standardized and all(map(CompiledStandardize.fits, extractor.scalers)):
-        features, standardize = numpy_features(extractor.extractor, space), extractor.in_numpy()
-        if features and extractor.keys == [None]:  # Its outputs are flat already.
-            return standardize
-        return features and (lambda batch: features(standardize(batch)))
-    if type(extractor) is CombinedExtractor and isinstance(space, spaces.Dict):
-        parts = {key: numpy_features(part, space[key]) for key, part in extractor.extractors.items()}
-        known = {key: part for key, part in parts.items() if part is not None}
-        if len(known) < len(parts):
-            return None
-        return lambda batch: np.concatenate([part(batch[key]) for key, part in known.items()], axis=1)
-    if is_image_space(space):
-        return None
-    if type(extractor) in (TileCoding, FourierBasis):
-        return extractor.features  # type: ignore[return-value]
-    if type(extractor) not in (FlattenExtractor, nn.Flatten):
-        return None
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        options = Categorical([int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.tolist())
-        start = space.start.astype(np.int64)
-        return lambda batch: options.one_hot(batch.reshape(len(batch), -1).astype(np.int64, copy=False) - start)
-    return lambda batch: np.ascontiguousarray(batch, np.float32).reshape(len(batch), -1)

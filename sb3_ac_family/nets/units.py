@@ -1,7 +1,7 @@
 """Standard units for observations, so that one learning rate suits tasks of any scale."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,9 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ac_family.kernels.acting import standardize
-from sb3_ac_family.kernels.compiling import load_kernels
 from sb3_ac_family.maths.arrays import Array, like, namespace, precise
 from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, typical_deviation
+from sb3_ac_family.spaces.flat import PRESENT, sets_of
 
 KNEE, BOUND = 4.0, 16.0
 """A standardised observation is linear up to `KNEE`, and then grows like a logarithm up to `BOUND`."""
@@ -144,25 +143,6 @@ class Standardize(nn.Module):
         return factor, offset
 
 
-class CompiledStandardize:
-    """The same by a kernel, on the same buffers. Its outputs are flat."""
-
-    def __init__(self, scaler: Standardize) -> None:
-        load_kernels()
-        buffers = (scaler.origin, scaler.mean, scaler.inverse_std, scaler.limits, scaler.n_batches)
-        self._memory, self.width = [buffer.numpy() for buffer in buffers], scaler.mean.numel()
-        self.addresses = np.array([array.ctypes.data for array in self._memory])
-
-    @staticmethod
-    def fits(scaler: Any) -> bool:
-        """Whether its buffers are still laid out as the kernel reads them."""
-        has_shapes = scaler.origin.shape == scaler.mean.shape == scaler.inverse_std.shape and len(scaler.limits) == 2
-        return has_shapes and all(own.dtype == th.float32 and own.is_contiguous() for own in scaler.buffers())
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return standardize(self.addresses, np.ascontiguousarray(x, np.float64).reshape(len(x), self.width))
-
-
 def _reciprocal(x: Array, least: float = 1e-30) -> Array:
     return (x > least) / x.clip(least)
 
@@ -174,20 +154,19 @@ class Standardized(BaseFeaturesExtractor):
         super().__init__(space, extractor.features_dim)
         self.extractor = extractor
         parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        self._sets = sets_of(space)  # All entities of a set have the same units.
         scalers = {
-            key: Standardize(part.shape, wide=not np.can_cast(part.dtype, np.float32))
+            key: Standardize(part.shape[key in self._sets :], wide=not np.can_cast(part.dtype, np.float32))
             for key, part in parts.items()
             if isinstance(part, spaces.Box) and not is_image_space(part, normalized_image=float_images)
         }
         self.keys, self.scalers = list(scalers), nn.ModuleList(scalers.values())
 
-    def _scaled(self, observations: Any, scalers: Any) -> Any:
-        if not isinstance(observations, dict):
-            return scalers[0](observations) if scalers else observations
-        return observations | {key: scale(observations[key]) for key, scale in zip(self.keys, scalers, strict=True)}
-
     def forward(self, observations: Any) -> th.Tensor:
-        return self.extractor(self._scaled(observations, self.scalers))
+        scalers = zip(self.keys, self.scalers, strict=True)
+        if isinstance(observations, dict):
+            return self.extractor(observations | {key: scale(observations[key]) for key, scale in scalers})
+        return self.extractor(self.scalers[0](observations) if self.keys else observations)
 
     def with_all_digits(self, preprocessed: Any, observations: Any) -> Any:
         """SB3's preprocessing casts to float32, so the parts that are standardised are put back as they came."""
@@ -195,22 +174,31 @@ class Standardized(BaseFeaturesExtractor):
             return observations if self.keys else preprocessed
         return preprocessed | {key: observations[key] for key in self.keys}
 
-    def in_numpy(self) -> Callable[[Any], Any]:
-        """The standardising alone, without the extractor."""
-        scalers = [CompiledStandardize(scaler) for scaler in self.scalers]  # type: ignore[arg-type]
-        return scalers[0] if self.keys == [None] else lambda observations: self._scaled(observations, scalers)
-
     def observe(self, observations: Any, readers: Collection[nn.Module] = (), share: float = 1.0) -> None:
         """Move the statistics toward those of a batch, and the layers `readers` so that their outputs stay the same."""
         for key, scaler in zip(self.keys, self.scalers, strict=True):
-            batch, first = observations if key is None else observations[key], self._first_feature(key)
+            batch, first, own = observations if key is None else observations[key], self._first_feature(key), readers
+            if key in self._sets:
+                batch, first = batch[observations[key + PRESENT] != 0], 0
+                own = [self.entity_readers()[key]] if readers else []
+            if not len(batch):
+                continue
             factor, offset = scaler.observe(batch, share)  # type: ignore[operator]
-            for layer in readers:
+            for layer in own:
                 weight, bias = input_weights(layer)
                 weights = weight.detach()[:, first : first + len(factor)]
                 if bias is not None:
                     bias.detach().add_(weights @ like(offset, weights))
                 weights.mul_(like(factor, weights))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has been shown a batch. A set may have been empty so far, which leaves no trace."""
+        return bool(self._sets) or any(scaler.n_batches for scaler in self.scalers)
+
+    def entity_readers(self) -> dict[str, nn.Module]:
+        """The first layer of each set's network."""
+        return {key: self.extractor.extractors[key].layers[0] for key in self._sets}  # type: ignore[index, union-attr]
 
     def _first_feature(self, key: Any) -> int:
         first = 0

@@ -46,13 +46,13 @@ class Playback(Collector):
             model.collector = own
 
     def act(self, observations: Any, masks: None) -> tuple[np.ndarray, np.ndarray]:
-        notes, choices, actions = take(self._steps[:3], self._rollout.pos)
+        notes, choices = take(self._steps[:2], self._rollout.pos)
         for name, values in notes.items():
             self._rollout.note(name, values)
-        return choices, actions
+        return choices, self._rollout.policy.decode(choices)
 
     def advance(self, actions: np.ndarray, read_masks: bool, on_host: bool) -> Step:
-        row, (observations, rewards, dones) = self._rollout.pos, self._steps[3:]
+        row, (observations, rewards, dones) = self._rollout.pos, self._steps[2:]
         return step_of(take(observations, row), rewards[row], dones[row], list(self._infos[row]))
 
     # The envs are ahead of what is shown, so a model that is saved here must reset them.

@@ -60,7 +60,7 @@ class Report(NamedTuple):
     start: tuple | None = None
     """The observations, the starts and any hidden state before it."""
     steps: tuple | None = None
-    """The rollout's notes, the choices, the actions, `new_obs`, the rewards and the dones, a row for each step."""
+    """The rollout's notes, the choices, `new_obs`, the rewards and the dones, a row for each step."""
     masks: tuple | None = None
     """Observations and their masks, for the parent's policy to take note of."""
 
@@ -138,7 +138,7 @@ class Worker(BaseCallback):
     def _on_step(self) -> bool:
         seen = self.locals
         if self._is_watched:
-            self._steps.append((seen["clipped_actions"], copied(seen["new_obs"]), seen["rewards"]))
+            self._steps.append((copied(seen["new_obs"]), seen["rewards"]))
         if self._is_watched or seen["dones"][0]:
             self._infos += seen["infos"]
         return not self._channel.stopping

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ac_family.maths.arrays import Array, namespace, on_host, sigmoid, to_numpy
-from sb3_ac_family.maths.distributions import Categorical, Distribution
+from sb3_ac_family.maths.arrays import Array, namespace, on_host, to_numpy
+from sb3_ac_family.maths.distributions import Distribution, Gaussian
 from sb3_ac_family.policies.base import NetworkPolicy, TorchNoise
 from sb3_ac_family.policies.distributions import log_bin_mass
 from sb3_ac_family.policies.masks import RemembersMasks
-from sb3_ac_family.spaces.observations import Observations
+from sb3_ac_family.spaces.observations import Observations, refuse_info
 
 
 class ActingPolicy(RemembersMasks, NetworkPolicy):
@@ -73,18 +73,14 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
         self, observation: Any, action_masks: Any = None, state: Any = None, episode_start: np.ndarray | None = None
     ) -> np.ndarray:
         """The chance of each option, laid out like a mask, for one observation or a batch."""
-        if self.action_codec.is_box:
+        if isinstance(self.distribution, Gaussian):
             raise ValueError(f"action_probabilities needs discrete actions, not {self.action_space}")
         outputs, _, is_batch = self._allowed_outputs(observation, state, episode_start, action_masks)
-        if isinstance(self.distribution, Categorical):
-            rows = self.distribution.probabilities(outputs.astype(np.float64))
-        else:
-            rows = sigmoid(outputs.astype(np.float64).repeat(2, axis=1) * np.tile([-1, 1], outputs.shape[1]))
+        rows = self.distribution.probabilities(outputs.astype(np.float64))
         return rows if is_batch else rows[0]
 
     def _allowed_outputs(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> tuple[Array, Any, bool]:
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")
+        refuse_info(observation, self.observation_codec.env_space)
         tensors, is_batch = self._for_kernels(observation) or self.obs_to_tensor(observation)
         with self._lock:
             outputs, state = self._outputs_for(tensors, state, episode_start)
@@ -102,7 +98,7 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
         return self.seen_masks.index.cells(on_host(encoded))
 
     def _recallable(self, observation: Any) -> Any:
-        return self.encode(on_host(observation))
+        return self.encode_any(observation)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         entries = super().state_dict(*args, **kwargs)

@@ -1,6 +1,6 @@
 """SB3's actor-critic policies, with the networks `actor` and `critic`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -14,14 +14,15 @@ from torch import nn
 
 from sb3_ac_family import checks
 from sb3_ac_family.maths.arrays import Array, like, n_rows, observations_of, take
+from sb3_ac_family.maths.distributions import Mixed
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.value_units import ValueHead
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.agreement import INNER_METHODS
 from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm, is_users
-from sb3_ac_family.policies.distributions import EnvDistribution, in_env_units, require_known
-from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.policies.distributions import EnvDistribution, MixedDistribution, in_env_units, require_known
 from sb3_ac_family.spaces.observations import Observations, zeros
+from sb3_ac_family.spaces.parts import codec_for
 
 FIRST_BIAS = 0.5
 """The spread of the biases of a first layer before LayerNorm, relative to that of its outputs."""
@@ -36,6 +37,7 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
         standardize: Work in standard units of the observations and the values, which the policy keeps.
         layer_norm: Make the critic's hidden layers of Linear, LayerNorm and ReLU, or of the `activation_fn` given.
         actor_layer_norm: With `layer_norm`, the actor's too.
+        critic_only: The names of parts of the observations that the actor never sees, and `predict` does not need.
         even_bins: See `ActionCodec`.
     """
 
@@ -50,6 +52,7 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
         standardize: bool = False,
         layer_norm: bool = False,
         actor_layer_norm: bool = False,
+        critic_only: Sequence[Any] = (),
         even_bins: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -59,11 +62,20 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
         )
         self.actor_layer_norm = checks.boolean("actor_layer_norm", actor_layer_norm) and layer_norm
         self._chose_activation = "activation_fn" in kwargs
-        self.action_codec = ActionCodec(action_space, even_bins)
+        self.action_codec, self.critic_only = codec_for(action_space, even_bins), critic_only
         super().__init__(observation_space, self.action_codec.choice_space, *args, **kwargs)
-        self.action_space, self.action_dist = action_space, in_env_units(self.action_dist, self.action_codec)
+        self.action_space, self.action_dist = (
+            self.action_codec.policy_space,
+            in_env_units(self.action_dist, self.action_codec),
+        )
 
     def _build(self, lr_schedule: Schedule) -> None:
+        if isinstance(self.distribution, Mixed):
+            if self.use_sde:
+                raise ValueError(f"use_sde=True needs Boxes of floats, not {self.action_codec.space}")
+            self.action_dist = MixedDistribution(self.action_codec)
+        if self.critic_only:
+            self.features_extractor = self.pi_features_extractor = self.make_actors_extractor(self.features_dim)
         super()._build(lr_schedule)
         if type(self.mlp_extractor) is MlpExtractor:
             if self.layer_norm:
@@ -125,7 +137,9 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
     def _plans(self) -> dict[str, Plan]:
         def outputs(latent: th.Tensor) -> th.Tensor:
             means = self.action_net(self.mlp_extractor.forward_actor(latent))
-            return th.cat([means, self.log_std.expand_as(means)], dim=1) if self.action_codec.is_box else means
+            return (
+                th.cat([means, self.log_std.expand(means.shape[0], -1)], dim=1) if self.action_codec.is_box else means
+            )
 
         def directly(observations: Any) -> th.Tensor:
             """torch's distributions check their arguments, which takes time, and on a GPU waits for it."""
@@ -178,6 +192,8 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
     def outputs_of(self, distribution: SB3Distribution) -> th.Tensor:
         """The parameters of one of SB3's distributions, as `self.distribution` takes them."""
         parts: Any = distribution.distribution
+        if isinstance(distribution, MixedDistribution):
+            return parts
         if self.action_codec.is_box:
             return th.cat([self._on_choice_scale(parts.loc), self._on_choice_scale(parts.scale, False).log()], dim=1)
         return th.cat([part.logits for part in parts], dim=1) if isinstance(parts, list) else parts.logits

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ac_family.maths.arrays import map_arrays, on_host, to_numpy
+from sb3_ac_family.maths.arrays import leaves, map_arrays, on_host, to_numpy
+from sb3_ac_family.spaces.parts import Actions
 
 INNER_METHODS = ("get_distribution", "predict_values", "extract_features", "_get_action_dist_from_latent")
 OUTER_METHODS = ("forward", "evaluate_actions", "_predict", "predict", "obs_to_tensor")
@@ -62,6 +63,9 @@ def _compare(policy: Any, observations: Any, tensors: Any, deterministic: bool) 
         predicted, _ = with_same_draws(lambda: policy.predict(observations, deterministic=deterministic))
     finally:
         policy.seen_masks = seen_masks
+    if isinstance(predicted, Actions):
+        decoded = policy.action_codec.decode(to_numpy(actions))
+        predicted, executed = (np.concatenate(leaves(own.parts), axis=None) for own in (predicted, decoded))
     require("predict", predicted, executed.astype(predicted.dtype))
     if distribution is policy.action_dist:
         require("predict", policy.outputs_of(distribution), outputs)

@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -15,28 +16,41 @@ from torch import nn
 
 from sb3_ac_family.maths.arrays import on_host
 from sb3_ac_family.nets.backend import Networks, Plan
+from sb3_ac_family.nets.critic_only import ActorFeatures
+from sb3_ac_family.nets.frames import StackedFrames, is_frame_stack
 from sb3_ac_family.nets.grids import CombinedWithGrids, SmallCNN, is_grid, small_images
+from sb3_ac_family.nets.sets import CombinedWithSets
 from sb3_ac_family.nets.units import Standardized, first_standardized
 from sb3_ac_family.policies.agreement import INNER_METHODS, OUTER_METHODS
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.flat import in_flat_form, keys_under, sets_of, with_parts
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
+from sb3_ac_family.spaces.structure import parts_of
 
+STANDARDIZED = (FlattenExtractor, CombinedExtractor, CombinedWithGrids, CombinedWithSets)
 PREDICTING = frozenset({*INNER_METHODS, *OUTER_METHODS})
 
 
 class ReadsObservations(SavesSafely):
     """Takes an env's observations as they come. It goes after SB3's class among the parents, which then calls it."""
 
+    critic_only: Sequence[Any] = ()
+
     def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
-        self.observation_codec = ObservationCodec(observation_space)
+        hidden = keys_under(observation_space, self.critic_only, "critic_only")
+        self.observation_codec = ObservationCodec(observation_space, hidden)
         super().__init__(self.observation_codec.space, *args, **kwargs)
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
         kind, options, space = self.features_extractor_class, self.features_extractor_kwargs, self.observation_space
-        if kind is NatureCNN and is_grid(space):
-            return SmallCNN(space, **options)
+        if kind is NatureCNN and is_frame_stack(space):
+            return StackedFrames(space, lambda image: _cnn(image, options), self.normalize_images)
+        if kind is NatureCNN:
+            return _cnn(space, options)
+        if kind in (FlattenExtractor, CombinedExtractor) and sets_of(space):
+            return CombinedWithSets(space, **options)  # type: ignore[arg-type]
         if kind in (FlattenExtractor, CombinedExtractor) and isinstance(space, spaces.Dict):
             has_grids = small_images(space, options.get("normalized_image", False))
             return (CombinedWithGrids if has_grids else CombinedExtractor)(space, **options)
@@ -51,11 +65,14 @@ class ReadsObservations(SavesSafely):
         preprocessed = preprocess_obs(obs, self.observation_space, self.normalize_images)
         return features_extractor(standardized.with_all_digits(preprocessed, obs))
 
+    def encode_any(self, observation: Any) -> Observations:
+        return self.observation_codec.encode(in_flat_form(on_host(observation), self.observation_space))
+
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
-        return super().obs_to_tensor(self.observation_codec.encode(on_host(observation)))
+        return super().obs_to_tensor(self.encode_any(observation))
 
     def is_vectorized_observation(self, observation: Any) -> bool:
-        return super().is_vectorized_observation(self.observation_codec.encode(observation))
+        return super().is_vectorized_observation(self.encode_any(observation))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"observation_space": self.observation_codec.env_space}
@@ -75,9 +92,24 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
         if isinstance(extractor.features_dim, np.integer):  # torch's LSTM takes only Python's.
             extractor._features_dim = int(extractor.features_dim)
         # Any other extractor may rely on the observations' own units.
-        if self.standardize and type(extractor) in (FlattenExtractor, CombinedExtractor, CombinedWithGrids):
+        if self.standardize and type(extractor) in STANDARDIZED:
             return Standardized(self.observation_space, extractor, float_images=not self.normalize_images)
         return extractor
+
+    def make_actors_extractor(self, features_dim: int = 0) -> BaseFeaturesExtractor:
+        """One that is built without the parts that are `critic_only`, and has at least so many features."""
+        whole, hidden = self.observation_space, self.observation_codec.optional
+        if self.share_features_extractor:
+            raise ValueError("With critic_only, the actor and the critic can share no layer and no LSTM.")
+        if not (seen := {key: part for key, part in parts_of(whole).items() if key not in hidden}):
+            raise ValueError(f"critic_only={self.critic_only} leaves the actor no part of the observations.")
+        self.observation_space = with_parts(whole, seen)  # That is where SB3 and a user's class look.
+        extractor, self.observation_space = self.make_features_extractor(), whole
+        return ActorFeatures(extractor, features_dim or extractor.features_dim)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        own = {"action_space": self.action_codec.space, "critic_only": self.critic_only}
+        return super()._get_constructor_parameters() | own
 
     @abstractmethod
     def _plans(self) -> dict[str, Plan]: ...
@@ -114,17 +146,27 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         if action_masks is not None:
-            MaskLayout(self.action_space)  # It refuses a Box.
+            MaskLayout(self.action_codec.space)  # It refuses a Box.
         if found := self._for_kernels(observation):
             outputs = self.networks(checked=False).actor(found[0])
             actions = self._actions_from(outputs, None if deterministic else TorchNoise)
             return actions if found[1] else actions.squeeze(axis=0), state
         with self._lock:
+            if parts_of(self.action_codec.space):
+                return self._predict_parts(observation, deterministic), state
             actions, state = super().predict(observation, state, episode_start, deterministic)
         space = self.action_space
         if isinstance(space, spaces.Box):  # SB3 computes in float32, and its rescaling can round past a bound.
             actions = np.asarray(np.clip(actions, space.low, space.high))
         return actions.astype(space.dtype), state
+
+    def _predict_parts(self, observation: Any, deterministic: bool) -> Any:
+        """SB3's `predict` would reshape the choices to a shape that a Dict or Tuple space has not."""
+        self.set_training_mode(False)
+        tensors, is_batch = self.obs_to_tensor(observation)
+        with th.no_grad():
+            actions = self.action_codec.decode(on_host(self._predict(tensors, deterministic)))
+        return actions if is_batch else actions[0]
 
     def _for_kernels(self, observation: Any) -> tuple[Observations, bool] | None:
         """A batch for the compiled actor, and whether it came as one. None leaves the observation to SB3's path."""
@@ -146,6 +188,10 @@ class NetworkPolicy(BasePolicy, ReadsObservations):
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in super().__getstate__().items() if name != "_predicting"}
         return kept | {"_networks": None}
+
+
+def _cnn(space: Any, options: dict[str, Any]) -> BaseFeaturesExtractor:
+    return (SmallCNN if is_grid(space) else NatureCNN)(space, **options)
 
 
 class TorchNoise:

@@ -9,7 +9,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_ac_family.nets.threads import one_torch_thread
 from sb3_ac_family.policies.actor_critic import MlpPolicy, is_users
 from sb3_ac_family.policies.recurrent import adapted, has_memory
-from sb3_ac_family.spaces.actions import FIRST_LOG_STD, ActionCodec
+from sb3_ac_family.spaces.actions import FIRST_LOG_STD
+from sb3_ac_family.spaces.parts import codec_for
 
 
 def default_arguments(
@@ -40,7 +41,7 @@ def build_policy(
     lr_schedule: Schedule,
     arguments: dict[str, Any],
 ) -> MlpPolicy:
-    if not arguments.pop("even_bins", False) and ActionCodec(action_space).has_bins:
+    if not arguments.pop("even_bins", False) and codec_for(action_space).has_bins:
         arguments["even_bins"] = False
     with one_torch_thread():
         policy = adapted(policy_class, extension)(observation_space, action_space, lr_schedule, **arguments)

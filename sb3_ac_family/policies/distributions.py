@@ -1,12 +1,15 @@
 """SB3's action distributions, given a network's outputs on the scale of choices, and speaking the env's actions."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch as th
 from stable_baselines3.common import distributions as sb3
+from torch import nn
 from torch.distributions import Normal
 
 from sb3_ac_family.maths.arrays import like
+from sb3_ac_family.maths.distributions import Mixed
+from sb3_ac_family.policies.base import TorchNoise
 from sb3_ac_family.spaces.actions import ActionCodec
 
 
@@ -81,6 +84,40 @@ class BinnedGaussian(Choices, sb3.DiagGaussianDistribution):
         """It has no closed form."""
 
 
+class MixedDistribution(EnvDistribution, sb3.DiagGaussianDistribution):
+    """Of the choices for an action with discrete parts and Boxes. `distribution` holds the actor's outputs.
+
+    Its parent tells SB3's policies to give it `log_std`, and a last layer's outputs: the logits and the means.
+    """
+
+    distribution: Any
+
+    def __init__(self, codec: ActionCodec) -> None:
+        self.codec, self._mixed = codec, cast(Mixed, codec.distribution)
+        super().__init__(int(self._mixed.discrete.edges[-1]) + len(self._mixed.real.low))
+
+    def proba_distribution_net(self, latent_dim: int, log_std_init: float = 0.0) -> tuple[nn.Module, nn.Parameter]:
+        log_std = nn.Parameter(th.full((len(self._mixed.real.low),), float(log_std_init)))
+        return nn.Linear(latent_dim, self.action_dim), log_std
+
+    def proba_distribution(self, mean_actions: th.Tensor, log_std: th.Tensor) -> Self:
+        self.distribution = th.cat([mean_actions, log_std.expand(mean_actions.shape[0], -1)], dim=1)
+        return self
+
+    def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        return self._mixed.log_prob(self.distribution, actions)
+
+    def entropy(self) -> th.Tensor:
+        return self._mixed.entropy(self.distribution)
+
+    def sample(self) -> th.Tensor:
+        noise = self._mixed.noise(TorchNoise, (len(self.distribution),))  # type: ignore[arg-type]
+        return self._mixed.sample(self.distribution, like(noise, self.distribution))
+
+    def mode(self) -> th.Tensor:
+        return self._mixed.sample(self.distribution, 0.0)
+
+
 def log_bin_mass(codec: ActionCodec, mean: th.Tensor, std: th.Tensor, actions: th.Tensor) -> th.Tensor:
     flat = actions.reshape(mean.shape).to(mean)
     low, high = ((codec.bin_edges(edge).clamp(-1e3, 1e3) - mean) / std for edge in (flat, flat + 1))
@@ -97,7 +134,7 @@ SPEAKING_ENV: dict[type, type[EnvDistribution]] = {
     sb3.DiagGaussianDistribution: Gaussian,
     sb3.StateDependentNoiseDistribution: StateDependentNoise,
 }
-KNOWN = {*SPEAKING_ENV, *SPEAKING_ENV.values(), SquashedNoise, BinnedGaussian}
+KNOWN = {*SPEAKING_ENV, *SPEAKING_ENV.values(), SquashedNoise, BinnedGaussian, MixedDistribution}
 
 
 def require_known(distribution: sb3.Distribution) -> None:
@@ -111,6 +148,8 @@ def require_known(distribution: sb3.Distribution) -> None:
 def in_env_units(distribution: Any, codec: ActionCodec) -> EnvDistribution:
     """The counterpart here of one of SB3's distributions, with the same settings."""
     require_known(distribution)
+    if isinstance(distribution, MixedDistribution):
+        return distribution
     kind = SPEAKING_ENV[type(distribution)]
     if kind is StateDependentNoise:
         if codec.has_bins:

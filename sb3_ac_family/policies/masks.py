@@ -12,7 +12,9 @@ from gymnasium import spaces
 from sb3_ac_family.adapters.masks import attached_masks
 from sb3_ac_family.maths.arrays import Array, n_rows, on_host, to_numpy
 from sb3_ac_family.mdp.indexing import ObservationIndex
-from sb3_ac_family.spaces.masks import MaskLayout
+from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.flat import in_flat_form
+from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
 
 MOST_ENTRIES = 2**20
 UNMASKED_STEPS = 1000
@@ -26,8 +28,8 @@ class SeenMasks:
     `table` has a row of zeros for an observation that was never met, and no rows if the observations are too many.
     """
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, most: int) -> None:
-        width, size = MaskLayout(action_space).width, 0
+    def __init__(self, observation_space: spaces.Space, codec: ActionCodec, most: int) -> None:
+        width, size = codec.choice_masks(np.ones((1, MaskLayout(codec.space).width), bool)).size, 0
         with suppress(ValueError):  # The observations are not finite.
             self.index = ObservationIndex(observation_space)
             size = self.index.size if self.index.size * width <= most else 0
@@ -74,7 +76,7 @@ class RemembersMasks:
     """For a policy. What it has seen of masks goes wherever its weights go, as the entry "seen_masks"."""
 
     observation_space: spaces.Space
-    action_space: Any
+    action_codec: ActionCodec
     most_mask_entries = MOST_ENTRIES
     seen_masks: SeenMasks | None = None
     """None unless the policy has learned with masks."""
@@ -86,7 +88,7 @@ class RemembersMasks:
     def note_masks(self, encoded: Any, masks: Array | None) -> None:
         """None in place of the masks says only that there were some."""
         if self.seen_masks is None:
-            self.seen_masks = SeenMasks(self.observation_space, self.action_space, self.most_mask_entries)
+            self.seen_masks = SeenMasks(self.observation_space, self.action_codec, self.most_mask_entries)
         if masks is not None and len(self.seen_masks.table):
             self.seen_masks.add(self._cells(encoded), on_host(masks))
 
@@ -104,18 +106,32 @@ class RemembersMasks:
         self.seen_masks = None
 
     def masks_for(self, observation: Any, given: Any, count: int, place: Callable[[int], str]) -> np.ndarray | None:
-        """The masks that are given, or else those that came with the observation, or else those seen in training."""
-        if given is None and self.seen_masks and (given := attached_masks(observation)) is None:
+        """The masks that are given, or else those that came with the observation, or else those seen in training.
+
+        If the policy has learned with masks, one that is a part of the observation holds too.
+        """
+        own = self.masks_in(observation) if self.seen_masks else None
+        if given is None and self.seen_masks and (given := attached_masks(observation)) is None and own is None:
             return self.seen_masks.recall(self._recallable(observation))
-        if given is None:
+        if given is None and own is None:
             return None
-        layout = MaskLayout(self.action_space)
-        layout.require_options(masks := layout.rows(on_host(given), count), place)
-        return masks
+        layout = MaskLayout(self.action_codec.space)
+        masks = np.logical_and.reduce([layout.rows(on_host(rows), count) for rows in (given, own) if rows is not None])
+        layout.require_options(masks, place)
+        return self.action_codec.choice_masks(masks)
+
+    def masks_in(self, observation: Any) -> np.ndarray | None:
+        """Those in the observation's part "action_mask"."""
+        observation = in_flat_form(observation, space := self.observation_space)
+        if not (
+            isinstance(observation, dict) and option_counts(self.action_codec.space) and (name := mask_part(space))
+        ):
+            return None
+        return MaskLayout(self.action_codec.space).in_observations(on_host(observation), name)
 
     def _recallable(self, observation: Any) -> Any:
         """The observation as `seen_masks.index` takes it."""
-        return observation
+        return in_flat_form(observation, self.observation_space)
 
     def _masks_entry(self, prefix: str) -> dict[str, th.Tensor]:
         """The table, with 2 in place of 1 where the mask varies."""
@@ -124,5 +140,5 @@ class RemembersMasks:
         return {f"{prefix}seen_masks": th.from_numpy(seen.table * (1 + seen.varies[:, None].astype(np.float32)))}
 
     def _take_masks_entry(self, entry: th.Tensor) -> None:
-        self.seen_masks = seen = SeenMasks(self.observation_space, self.action_space, self.most_mask_entries)
+        self.seen_masks = seen = SeenMasks(self.observation_space, self.action_codec, self.most_mask_entries)
         seen.table, seen.varies = to_numpy(entry) != 0, to_numpy((entry > 1).any(dim=1))

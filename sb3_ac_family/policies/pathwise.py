@@ -1,5 +1,6 @@
 """SB3's TD3 policy, with what PathwisePG adds to its actor and critics."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import Standardized
 from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations, add_layer_norm
-from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.observations import Observations, zeros
+from sb3_ac_family.spaces.parts import codec_for
 
 
 class Actor(td3.Actor, ReadsObservations):
@@ -88,6 +89,7 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
     """An actor, `n_critics` critics and a target copy of each. It takes the arguments of SB3's `TD3Policy`, and:
 
     Args:
+        critic_only: The names of parts of the observations that the actor never sees, and `predict` does not need.
         layer_norm: Put LayerNorm, without a gain or a bias, in each hidden layer of the critics.
         standardize: Learn in standard units of the observations and of Q.
         stochastic: Give the actor Gaussian noise of a learned size, before its tanh.
@@ -101,7 +103,10 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
 
     def __init__(
         self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
         *args: Any,
+        critic_only: Sequence[Any] = (),
         layer_norm: bool = True,
         standardize: bool = True,
         stochastic: bool = False,
@@ -114,10 +119,11 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         self.stochastic = checks.boolean("stochastic", stochastic)
         self.log_std_init = checks.number("a number in [−20, 2]", lambda x: -20 <= x <= 2)("log_std_init", log_std_init)
         kwargs["n_critics"] = checks.positive_int("n_critics", n_critics)
-        super().__init__(*args, **kwargs)
-        self.action_codec = ActionCodec(self.action_space)
+        self.action_codec, self.critic_only = codec_for(action_space), critic_only
+        super().__init__(observation_space, self.action_codec.policy_space, *args, **kwargs)
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
+        features_extractor = self.make_actors_extractor() if self.critic_only else features_extractor
         arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
         arguments["observation_space"] = self.observation_codec.env_space
         return Actor(**arguments, log_std_init=self.log_std_init if self.stochastic else None)

@@ -1,5 +1,6 @@
 """The policy that holds a tabular model's tables."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,17 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_ac_family.maths.arrays import Array
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.memory import require_memory
 from sb3_ac_family.policies.masks import RemembersMasks
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
+from sb3_ac_family.spaces.flat import in_flat_form
+from sb3_ac_family.spaces.masks import option_counts
+from sb3_ac_family.spaces.observations import refuse_info
+from sb3_ac_family.spaces.parts import JointCodec
+from sb3_ac_family.spaces.structure import parts_of
 from sb3_ac_family.tables.averages import Averages
 
 MAX_TABLE_ENTRIES = 20_000_000
@@ -25,7 +32,7 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
 
     Args:
         observation_space: A finite space.
-        action_space: A `Discrete` space.
+        action_space: A `Discrete` space, or a Dict or Tuple of them, whose combinations are numbered.
         tables: The arguments of each table of `Averages`, by name. "q" has an entry for each state and action.
         given: Probabilities of shape (states, actions).
         skip_untried: Whether the greedy choice passes over actions that have no return yet.
@@ -39,14 +46,15 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
     def __init__(
         self,
         observation_space: spaces.Space,
-        action_space: spaces.Discrete,
+        action_space: spaces.Space,
         tables: dict[str, dict[str, Any]],
         given: np.ndarray | None = None,
         skip_untried: bool = False,
     ) -> None:
-        super().__init__(observation_space, action_space)
-        self.index, self.n_actions = ObservationIndex(observation_space), int(action_space.n)
-        self.encode, self.action_codec = self.index.cells, ActionCodec(action_space)
+        self.action_codec = JointCodec(action_space) if parts_of(action_space) else ActionCodec(action_space)
+        super().__init__(observation_space, numbered(action_space))
+        self.index, self.n_actions = ObservationIndex(observation_space), int(self.action_space.n)
+        self.encode = self.index.cells
         self.given, self.skip_untried, self._table_options = given, skip_untried, tables
         self.tables = {name: Averages(**options) for name, options in tables.items()}
         for name, table in self.tables.items():
@@ -117,8 +125,8 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
 
     def action_probabilities(self, observation: Any, action_masks: Any = None, greedy: bool = False) -> np.ndarray:
         """The chance of each action, for one observation or a batch. With `greedy`, leave ε out."""
-        states = self.index.cells(observation)
-        is_batch = self.index.is_batch(observation)
+        own = in_flat_form(observation, self.observation_space)
+        states, is_batch = self.index.cells(own), self.index.is_batch(own)
         if len(states) != 1 and not is_batch:
             raise ValueError(f"The observation {observation!r} is not in the space {self.observation_space}.")
         masks = self.masks_for(
@@ -139,14 +147,14 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's. With `deterministic`, a tie goes to the lowest action. One action is a NumPy integer."""
-        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
-            raise ValueError("Gymnasium's reset() returns (observation, info): pass predict the observation alone.")
+        refuse_info(observation, self.observation_space)
         rows = self.action_probabilities(observation, action_masks, greedy=deterministic)
         # As in SB3, the draws follow torch's generator. Learning never draws from it, so `predict` changes no run.
         choices = (
             rows.argmax(axis=-1) if deterministic else draw(rows, np.random.default_rng(int(th.randint(2**62, ()))))
         )
-        return choices + self.action_space.start, state
+        actions = self.action_codec.decode(np.reshape(choices, -1))
+        return actions if rows.ndim > 1 else actions[0], state
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         arrays = {key: part.numpy() for key, part in observation.items()} if isinstance(observation, dict) else None
@@ -201,16 +209,21 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {
             "observation_space": self.observation_space,
-            "action_space": self.action_space,
+            "action_space": self.action_codec.space,
             "tables": self._table_options,
             "given": self.given,
             "skip_untried": self.skip_untried,
         }
 
 
+def numbered(action_space: spaces.Space) -> Any:
+    """The actions of a table: a Discrete space as it is, or one of the combinations of a Dict's or a Tuple's parts."""
+    return spaces.Discrete(math.prod(option_counts(action_space))) if parts_of(action_space) else action_space
+
+
 def require_room(n_states: int, observation_space: spaces.Space, action_space: spaces.Space) -> None:
     """Refuse a table over the limit, before anything is allocated."""
-    if (n_entries := n_states * spaces.flatdim(action_space)) > MAX_TABLE_ENTRIES:
+    if (n_entries := n_states * math.prod(option_counts(action_space))) > MAX_TABLE_ENTRIES:
         raise ValueError(
             f"A table for the observations {observation_space} and the actions {action_space} would have "
             f"{n_entries:,} entries, and the limit is {MAX_TABLE_ENTRIES:,}. "
@@ -224,7 +237,7 @@ def require_room_for_errors(n_states: int, n_actions: int) -> None:
     require_memory(n_states * (250 + 300 * n_actions), f"Prediction with {n_states * n_actions:,} entries", remedy)
 
 
-def normalised(weights: np.ndarray) -> np.ndarray:
+def normalised(weights: Array) -> Array:
     return weights / weights.sum(axis=1, keepdims=True)
 
 

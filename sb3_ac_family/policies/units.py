@@ -46,7 +46,8 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
     )
     actor = policy.networks().actor
     outputs = precise(actor(judged))
-    weights = [p.detach() for layers in first_layers.values() for layer in layers for p in layer.parameters()]
+    readers = [(*layers, *own.entity_readers().values()) for own, layers in first_layers.items() if layers]
+    weights = [p.detach() for layers in readers for layer in layers for p in layer.parameters()]
     moving = weights + [buffer for standardized in first_layers for buffer in standardized.scalers.buffers()]
     before = [tensor.clone() for tensor in moving]
 
@@ -91,5 +92,5 @@ def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Module]]:
     return {
         standardized: layers
         for standardized, layers in found.items()
-        if all(input_weights(layer)[0].requires_grad and standardized.scalers[0].n_batches for layer in layers)
+        if all(input_weights(layer)[0].requires_grad for layer in layers) and (standardized.has_begun or not layers)
     }

@@ -4,6 +4,7 @@ A choice is flat. Discrete choices count from zero, and those for a Box are on a
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -11,14 +12,18 @@ from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, normal_cdf, normal_quantile
 from sb3_ac_family.maths.distributions import Bernoulli, Categorical, Distribution, Gaussian
+from sb3_ac_family.spaces.structure import Path, leaves_of
 
 FIRST_LOG_STD = -0.5
 """A new Gaussian policy's log standard deviation, on the scale of its choices."""
+NO_BOUND, FAR = 1e30, 1e4
+"""Some envs write the largest float32 where they mean no bound. On the scale of choices, `FAR` stands for none."""
 
 
 class ActionCodec:
     """Translates batches of choices for one action space.
 
+    Where a Box lacks a bound, the scale is that of the env, and the first mean is 0 or lies 1 from the other bound.
     A Box of whole numbers is cut into bins that a new policy's Gaussian hits equally often. Without `even_bins` it is
     scaled and truncated, which is what the weights in format 1 files of such tasks were learned for.
     """
@@ -30,19 +35,12 @@ class ActionCodec:
     def __init__(self, space: spaces.Space, even_bins: bool = True) -> None:
         self.space, self._batch_shape = space, (-1, *(space.shape or ()))
         self.is_box = isinstance(space, spaces.Box)
-        self.has_bins = self.is_box and even_bins and not np.issubdtype(space.dtype, np.floating)
+        self.has_bins = even_bins and is_bounded(space) and not np.issubdtype(space.dtype, np.floating)
         # Rows of one, because NumPy is quickest on arrays of the same shape.
         self.start = np.reshape(getattr(space, "start", 0), (1, -1)).astype(np.int64)
         self._moves = bool(self.start.any())
         if isinstance(space, spaces.Box):
-            precision = np.result_type(space.dtype, np.float32)
-            self.low, self.high = (bound.reshape(1, -1).astype(precision) for bound in (space.low, space.high))
-            self.centre = self.low / 2 + self.high / 2
-            self.radius = np.where(self.high > self.low, self.high / 2 - self.low / 2, 1).astype(precision)
-            self._moves = bool(self.centre.any() or (self.radius != 1).any())
-            bound = self.bin_edges(self.high + 0.5).max() if self.has_bins else 1.0
-            self.choice_space = spaces.Box(-1, 1, (self.low.size,), np.float32)
-            self.distribution = Gaussian(self.low.size, max(float(bound), 1.0))
+            self._scale_to(space)
         elif isinstance(space, spaces.Discrete):
             self.choice_space, self.distribution = spaces.Discrete(space.n), Categorical([int(space.n)])
         elif isinstance(space, spaces.MultiDiscrete):
@@ -51,6 +49,32 @@ class ActionCodec:
         else:
             size = spaces.flatdim(space)
             self.choice_space, self.distribution = spaces.MultiBinary(size), Bernoulli(size)
+
+    @property
+    def policy_space(self) -> Any:
+        """That of the actions which SB3's methods of a policy, such as `forward`, give and take."""
+        return self.space
+
+    @property
+    def parts(self) -> dict[Path, "ActionCodec"]:
+        """The codec of each innermost part of the actions."""
+        return {(): self}
+
+    def _scale_to(self, space: spaces.Box) -> None:
+        precision = np.result_type(space.dtype, np.float32)
+        self.low, self.high = (bound.reshape(1, -1).astype(precision) for bound in (space.low, space.high))
+        has_low, has_high = (own.reshape(1, -1) for own in _has_bounds(space))
+        low = np.where(has_low, self.low, np.where(has_high, self.high - 2, -1))
+        high = np.where(has_high, self.high, low + 2)
+        self.centre, self.radius = low / 2 + high / 2, np.where(high > low, high / 2 - low / 2, 1).astype(precision)
+        self._moves = bool(self.centre.any() or (self.radius != 1).any())
+        bound = max(float(self.bin_edges(self.high + 0.5).max()), 1.0) if self.has_bins else 1.0
+        self.choice_space = spaces.Box(-1, 1, (low.size,), np.float32)
+        self.distribution = Gaussian(low.size, bound, np.where(has_low, -bound, -FAR), np.where(has_high, bound, FAR))
+
+    def choice_masks(self, masks: Array) -> Array:
+        """What the env's action masks allow of the choices."""
+        return masks
 
     def unclipped(self, choices: Array) -> Array:
         """Choices in the env's units, still flat, and free to lie outside a Box of floats."""
@@ -81,3 +105,17 @@ class ActionCodec:
         """The choice at which the bin of each whole action begins, which is −∞ for the lowest."""
         low, high = like(self.low, actions), like(self.high, actions)
         return math.exp(FIRST_LOG_STD) * normal_quantile(((actions - low) / (high - low + 1)).clip(0, 1))
+
+
+def n_real_actions(space: spaces.Space | None) -> int:
+    boxes = (part for part in leaves_of(space).values() if isinstance(part, spaces.Box))
+    return sum(box.low.size for box in boxes if np.issubdtype(box.dtype, np.floating))
+
+
+def is_bounded(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and bool(np.all(_has_bounds(space)))
+
+
+def _has_bounds(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    low, high = (np.asarray(bound, np.float64) for bound in (space.low, space.high))
+    return space.bounded_below & (low > -NO_BOUND), space.bounded_above & (high < NO_BOUND)

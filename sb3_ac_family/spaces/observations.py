@@ -4,6 +4,7 @@ Their values stay the env's. A Tuple becomes a Dict keyed by position, images pu
 MultiDiscrete is flat. A model keeps the env's own space and translates at the policy's edge, so no wrapper is needed.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,22 +12,17 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
 
 from sb3_ac_family.maths.arrays import like
+from sb3_ac_family.spaces.flat import FlatDict, in_flat_form, with_parts
+from sb3_ac_family.spaces.structure import parts_of
 
 Observations = Any
 """A batch of observations in that layout: an array, or a dict of arrays."""
 COUNTABLE = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
-def parts_of(space: spaces.Space) -> dict[Any, spaces.Space]:
-    """The members of a Dict or Tuple space by key or position; any other space has none."""
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
-
-
 def laid_out(space: spaces.Space) -> spaces.Space:
     if parts := parts_of(space):
-        return spaces.Dict([(str(key), laid_out(part)) for key, part in parts.items()])
+        return with_parts(space, {str(key): laid_out(part) for key, part in parts.items()})
     if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
         return spaces.MultiDiscrete(space.nvec.ravel(), start=space.start.ravel())
     if isinstance(space, spaces.Box) and not space.shape:
@@ -48,7 +44,7 @@ def zeros(space: spaces.Space, *shape: int) -> Observations:
 def from_zero(observations: Observations, space: spaces.Space) -> Observations:
     """Count the discrete parts of a batch from zero, as SB3's one-hot coding assumes."""
     if isinstance(space, spaces.Dict):
-        return {key: from_zero(observations[key], part) for key, part in space.spaces.items()}
+        return {key: from_zero(observations[key], part) for key, part in space.spaces.items() if key in observations}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and space.start.any():
         return observations - like(np.asarray(space.start), observations)
     return observations
@@ -63,10 +59,13 @@ def _as_batch(values: Any, space: spaces.Space) -> tuple[np.ndarray, bool] | Non
 
 
 class ObservationCodec:
-    """Lays out an env's observations, single or batched, and refuses discrete ones that are outside their space."""
+    """Lays out an env's observations, single or batched, and refuses discrete ones that are outside their space.
 
-    def __init__(self, env_space: spaces.Space) -> None:
-        self.env_space, self.space = env_space, laid_out(env_space)
+    The `optional` parts may be missing or None.
+    """
+
+    def __init__(self, env_space: spaces.Space, optional: Collection[str] = ()) -> None:
+        self.env_space, self.space, self.optional = env_space, laid_out(env_space), optional
         self._parts = {key: ObservationCodec(part) for key, part in parts_of(env_space).items()}
         self._passes = isinstance(env_space, spaces.Box) and self.space is env_space
         if isinstance(env_space, COUNTABLE):
@@ -79,7 +78,8 @@ class ObservationCodec:
         if self._passes:
             return observation
         if self._parts:
-            return self._encode_parts(observation)
+            is_whole = not self.optional and type(observation) is dict and observation.keys() == self._parts.keys()
+            return self._encode_parts(observation if is_whole else self._parts_in(observation))
         if isinstance(self.env_space, spaces.Box):
             values = np.asarray(observation)
             return maybe_transpose(values, self.space) if self.env_space.shape else values[..., None]
@@ -87,10 +87,10 @@ class ObservationCodec:
 
     def as_batch(self, observation: Any) -> tuple[Observations, bool] | None:
         """An encoded batch, and whether it came as one. None unless each part has just its shape, or a batch's."""
-        encoded, space = self.encode(observation), self.space
+        encoded, space = self.encode(in_flat_form(observation, self.env_space)), self.space
         if not self._parts:
             return _as_batch(encoded, space)
-        parts: Any = {key: _as_batch(encoded[key], part) for key, part in space.spaces.items()}  # type: ignore[attr-defined]
+        parts: Any = {key: _as_batch(part, space[key]) for key, part in encoded.items()}  # type: ignore[index]
         if None in parts.values() or len({(len(batch), is_batch) for batch, is_batch in parts.values()}) > 1:
             return None
         return {key: batch for key, (batch, _) in parts.items()}, next(iter(parts.values()))[1]
@@ -98,7 +98,7 @@ class ObservationCodec:
     def encode_tensors(self, batch: Any) -> Observations:
         """The same for a batch of tensors, which stay on their device. Their values are not looked at."""
         if self._parts:
-            return {str(key): codec.encode_tensors(batch[key]) for key, codec in self._parts.items()}
+            return {str(key): self._parts[key].encode_tensors(part) for key, part in self._parts_in(batch).items()}
         if self.space is self.env_space:
             return batch
         if isinstance(self.env_space, spaces.Box):
@@ -109,8 +109,10 @@ class ObservationCodec:
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             raise self._misfit(observation)
         values, shape = np.asarray(observation), self.env_space.shape or ()
-        if not shape and values.size == 1 and values.dtype.kind == "i" and values.item() in self._range:
-            return values
+        if values.dtype.kind == "i" and values.shape == (1, *shape) and self.space is self.env_space:
+            numbers = values.ravel().tolist()  # One env's, which come at every step.
+            if min(numbers) in self._range and max(numbers) in self._range:
+                return values
         batch_shape = values.shape[: values.ndim - len(shape)]
         if values.shape != batch_shape + shape:
             raise self._misfit(observation)
@@ -122,18 +124,30 @@ class ObservationCodec:
             raise ValueError(f"The observation {first.tolist()} is not in the space {self.env_space}.")
         return values if self.space is self.env_space else values.reshape(*batch_shape, -1)
 
-    def _encode_parts(self, observation: Any) -> dict[str, np.ndarray]:
-        if isinstance(self.env_space, spaces.Dict):
-            fits = isinstance(observation, dict) and observation.keys() >= self._parts.keys()
-        else:
+    def _encode_parts(self, parts: dict[Any, Any]) -> dict[str, np.ndarray]:
+        return {str(key): np.asarray(self._parts[key].encode(part)) for key, part in parts.items()}
+
+    def _parts_in(self, observation: Any) -> dict[Any, Any]:
+        given = observation
+        if isinstance(self.env_space, spaces.Tuple):
             fits = isinstance(observation, tuple | list | np.ndarray) and len(observation) == len(self._parts)
-            fits = fits and not isinstance(observation[-1], dict)
-        if not fits:
+            given = dict(enumerate(observation)) if fits and not isinstance(observation[-1], dict) else None
+        if not isinstance(given, dict):
             raise self._misfit(observation)
-        return {str(key): np.asarray(codec.encode(observation[key])) for key, codec in self._parts.items()}
+        parts = {key: given[key] for key in self._parts if given.get(key) is not None}
+        if any(key not in parts and str(key) not in self.optional for key in self._parts):
+            raise self._misfit(observation)
+        return parts
 
     def _misfit(self, observation: Any) -> ValueError:
         return ValueError(
             f"Expected an observation of {self.env_space}, got {observation!r}. "
             "Gymnasium's reset() returns (observation, info): pass the observation alone."
         )
+
+
+def refuse_info(observation: Any, space: spaces.Space) -> None:
+    """A pair that ends in a dict is what `reset` returns, unless the env's observations are such pairs."""
+    is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+    if is_pair and not (isinstance(space, FlatDict) and isinstance(space.original, spaces.Tuple | spaces.Sequence)):
+        raise ValueError("Gymnasium's reset() returns (observation, info): pass the observation alone.")

@@ -2,30 +2,32 @@
 
 from gymnasium import spaces
 
-from sb3_ac_family.spaces.observations import parts_of
+from sb3_ac_family.spaces.structure import leaves_of, name_of, original_of
 
 Kinds = tuple[type[spaces.Space], ...]
 SIMPLE_SPACES: Kinds = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def is_made_of(space: spaces.Space, kinds: Kinds) -> bool:
+    return all(isinstance(leaf, kinds) for leaf in leaves_of(original_of(space)).values())
+
+
 def require_actions(owner: str, space: spaces.Space, kinds: Kinds) -> None:
     """Raise `AssertionError`, as SB3 does for actions."""
-    if not isinstance(space, kinds):
+    if not is_made_of(space, kinds):
         raise AssertionError(
-            f"{owner} takes {_names(kinds)} actions, not {space}. gymnasium.wrappers.TransformAction can convert them."
-        )
-    if isinstance(space, spaces.Box) and not space.is_bounded():
-        raise AssertionError(
-            f"{owner} needs finite action bounds, not {space}. gymnasium.wrappers.TransformAction can set them."
+            f"{owner} takes {_names(kinds)} actions, or a Dict or Tuple of these, not {original_of(space)}. "
+            "gymnasium.wrappers.TransformAction can convert them."
         )
 
 
 def require_observations(owner: str, whole: spaces.Space, kinds: Kinds) -> None:
-    for space in parts_of(whole).values() or [whole]:
-        if not isinstance(space, kinds):
+    for path, space in leaves_of(whole).items():
+        if not is_made_of(space.feature_space if isinstance(space, spaces.Sequence) else space, kinds):
             raise ValueError(
-                f"{owner} takes {_names(kinds)} observations, or a Dict or Tuple of these, "
-                f"not {space}. gymnasium.wrappers.TransformObservation can convert them."
+                f"{owner} takes {_names(kinds)} observations, a Sequence of these, and Dicts and Tuples of all those. "
+                f"{f'The part {name_of(path)!r}' if path else 'The observation'} is a {type(space).__name__}: {space}. "
+                "gymnasium.wrappers.FilterObservation can drop a part, and TransformObservation can convert it."
             )
 
 

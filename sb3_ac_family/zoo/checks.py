@@ -9,6 +9,8 @@ import gymnasium as gym
 from gymnasium import spaces
 from gymnasium.envs.registration import load_env_creator
 
+from sb3_ac_family.spaces.flat import needs_flattening
+from sb3_ac_family.spaces.structure import leaves_of, name_of
 from sb3_ac_family.zoo.values import NUMBER_IN_TEXT, WORDS, interpret_all, number_in_text, parameters_of
 
 # The zoo evaluates these as Python if they are text, and imports the next ones by their dotted paths.
@@ -78,17 +80,16 @@ def load_path(path: str) -> Any:
 
 def check_observations(space: gym.Space) -> None:
     """Name a part that is no array, such as MiniGrid's mission, for which a `VecEnv` has no buffer."""
-    parts: dict[str, gym.Space] = {"The observation": space}
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        parts = {f"The observation's part {key!r}": part for key, part in members}
-    for name, part in parts.items():
-        if part.shape is None:
+    for path, part in leaves_of(space).items():
+        if part.shape is None and not isinstance(part, spaces.Sequence):
+            name = f"The observation's part {name_of(path)!r}" if path else "The observation"
             raise ValueError(
                 f"{name} is a {type(part).__name__}, and the algorithms take only arrays and numbers. Drop or convert "
                 "it with an env_wrapper, such as gymnasium.wrappers.FilterObservation or "
                 "gymnasium.wrappers.FlattenObservation, or for MiniGrid minigrid.wrappers.FlatObsWrapper."
             )
+    if needs_flattening(space):
+        raise ValueError(f"A VecEnv cannot hold {space}. Add sb3_ac_family.FlattenSpaces to the entry's env_wrapper.")
 
 
 def describe_cause(error: Exception) -> str:

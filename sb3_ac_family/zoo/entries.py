@@ -3,11 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_ac_family.adapters.flatten import FlattenSpaces
+from sb3_ac_family.nets.frames import is_frame_stack
 from sb3_ac_family.nets.grids import is_grid
+from sb3_ac_family.spaces.flat import needs_flattening
+from sb3_ac_family.spaces.masks import MASK_PART
+from sb3_ac_family.spaces.structure import parts_of
 
 PACKAGE = Path(__file__).parent.parent
 REGISTERED_FILES: dict[str, Path] = {}
@@ -20,18 +26,22 @@ def hyperparams_path(key: str) -> Path:
     return folder / f"{key}.yml"
 
 
-def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space, is_ours: bool = True) -> dict[str, Any]:
-    """A `default` entry, which was written for vectors, with the policy and normalisation that this space allows.
+def fit_to_spaces(entry: dict[str, Any], env: gym.Env, is_ours: bool = True) -> dict[str, Any]:
+    """A `default` entry, which was written for vectors, with the wrapper, policy and normalisation that `env` needs.
 
-    Only this package's `CnnPolicy` takes small grids.
+    Only this package's `CnnPolicy` takes small grids, and only its algorithms take actions that have parts.
     """
-    entry = dict(entry)
+    entry, observation_space = dict(entry), env.observation_space
+    if needs_flattening(observation_space) or (parts_of(env.action_space) and not is_ours):
+        earlier, observation_space = entry.get("env_wrapper") or [], FlattenSpaces(env).observation_space
+        entry["env_wrapper"] = [*(earlier if isinstance(earlier, list) else [earlier]), "sb3_ac_family.FlattenSpaces"]
     is_plain = is_ours and entry.get("policy") == "MlpPolicy"
     if is_ours and _is_minigrids(observation_space) and "env_wrapper" not in entry:
         return (
             entry | {"env_wrapper": "minigrid.wrappers.ImgObsWrapper"} | ({"policy": "CnnPolicy"} if is_plain else {})
         )
-    if is_plain and is_grid(observation_space) and observation_space.dtype in (bool, np.uint8):
+    is_small_image = is_grid(observation_space) and observation_space.dtype in (bool, np.uint8)
+    if is_plain and (is_small_image or is_frame_stack(observation_space)):
         entry["policy"] = "CnnPolicy"
     is_dict = isinstance(observation_space, spaces.Dict)
     if entry.get("policy") == "MlpPolicy" and (is_dict or is_image_space(observation_space)):
@@ -40,7 +50,9 @@ def fit_to_observations(entry: dict[str, Any], observation_space: spaces.Space, 
         if isinstance(observation_space, spaces.Tuple):  # VecNormalize cannot step these at all.
             entry["normalize"] = False
         elif isinstance(observation_space, spaces.Dict):
-            keys = [key for key, part in observation_space.items() if _is_vector(part)]
+            keys = [
+                key for key, part in observation_space.items() if _is_vector(part) and MASK_PART not in key.split("/")
+            ]
             entry["normalize"] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
         else:
             entry["normalize"] = {"norm_obs": False}
@@ -54,4 +66,4 @@ def _is_minigrids(space: spaces.Space) -> bool:
 
 
 def _is_vector(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and not is_image_space(space)
+    return isinstance(space, spaces.Box) and not (is_image_space(space) or is_frame_stack(space))

@@ -14,27 +14,27 @@ from sb3_ac_family.adapters.masks import attached_masks
 
 
 class MasksByMethod(VecEnvWrapper):
-    """Answers `action_masks()` with the masks, of either kind, of an env that has just been reset.
+    """Answers `action_masks()` with the masks, of any kind, of an env that has just been reset.
 
     Where there is none, everything is allowed.
     """
 
-    def __init__(self, venv: VecEnv) -> None:
+    def __init__(self, venv: VecEnv, observations: Any) -> None:
         super().__init__(venv)
         self._adapter = adapter_for(venv)
-        self._from_infos = self._adapter.first_masks()
+        self._observations, self._from_infos = observations, self._adapter.first_masks()
 
     def reset(self) -> VecEnvObs:
-        observations = self.venv.reset()
+        self._observations = self.venv.reset()
         self._from_infos = self._adapter.first_masks()
-        return observations
+        return self._observations
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
         step: Any = self._adapter.advance(self._actions, read_masks=True)
-        self._from_infos = step.masks
+        self._observations, self._from_infos = step.observations, step.masks
         return step.observations, step.rewards, step.starts, step.infos()
 
     def has_attr(self, attr_name: str) -> bool:
@@ -44,7 +44,7 @@ class MasksByMethod(VecEnvWrapper):
         if method_name != "action_masks":
             return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
         layout: Any = self._adapter.mask_layout
-        if (masks := self._adapter.present_masks(self._from_infos)) is None:
+        if (masks := self._adapter.present_masks(self._observations, self._from_infos)) is None:
             masks = np.ones((self.num_envs, layout.width), bool)
         # sb3-contrib would draw among the forbidden actions.
         layout.require_options(masks, lambda env: f"in env {env}")
@@ -66,7 +66,7 @@ class MaskablePPO(sb3_contrib.MaskablePPO):
         resets = self._last_obs is None
         answer = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if resets:
-            self._masked_env = MasksByMethod(self.env)
+            self._masked_env = MasksByMethod(self.env, self._last_obs)
         return answer
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, *args: Any, **kwargs: Any) -> bool:

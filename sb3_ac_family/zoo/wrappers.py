@@ -25,7 +25,7 @@ from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.parallel.callbacks import WATCHERS
 from sb3_ac_family.parallel.envs import make_envs
 from sb3_ac_family.zoo.checks import check_observations, read_entry
-from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_observations
+from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_spaces
 from sb3_ac_family.zoo.tuning import run_trial
 from sb3_ac_family.zoo.values import NumberLoader
 
@@ -75,9 +75,9 @@ def read_hyperparameters(original: Original, manager: Any) -> tuple[dict[str, An
         raise ValueError(f"{_source(manager)}: {error}") from error
     if is_shipped and name == "default":
         is_ours = issubclass(ALGOS[manager.algo], FamilyAlgorithm)
-        fitted = fit_to_observations(entry, _observation_space(manager, entry), is_ours)
+        fitted = fit_to_spaces(entry, _closed_env(manager, entry), is_ours)
         if changes := {key: value for key, value in fitted.items() if key not in given and value != entry.get(key)}:
-            print(f"Changed to suit the observations: {changes}")
+            print(f"Changed to suit the spaces: {changes}")
         entry |= changes
     if not manager.eval_env_kwargs:  # The zoo would evaluate on another task. An entry's time limit is for training.
         manager.eval_env_kwargs = dict(entry.get("env_kwargs", {}))
@@ -95,7 +95,7 @@ def setup_experiment(original: Original, manager: Any) -> Any:
             error.add_note(f"{_source(manager)}: {manager.sb3_ac_entry}")
             space = None
             with suppress(Exception):  # The env itself may be what failed.
-                space = _observation_space(manager, manager.sb3_ac_entry)
+                space = _closed_env(manager, manager.sb3_ac_entry).observation_space
             if space is not None:
                 check_observations(space)
         raise
@@ -169,8 +169,9 @@ def _source(manager: Any) -> str:
     return f"In the entry from {manager.config}" + " with -params" * bool(manager.custom_hyperparams)
 
 
-def _observation_space(manager: Any, entry: dict[str, Any]) -> gym.Space:
+def _closed_env(manager: Any, entry: dict[str, Any]) -> gym.Env:
+    """For its spaces."""
     wrap = get_wrapper_class(entry) or (lambda env: env)
     env = wrap(gym.make(manager.env_name.gym_id, **entry.get("env_kwargs", manager.env_kwargs)))
     env.close()
-    return env.observation_space
+    return env

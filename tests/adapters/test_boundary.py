@@ -43,7 +43,7 @@ def test_every_kind_of_env_gives_the_same_transitions(kind):
     adapter = adapter_for(as_vec_env(KINDS[kind]()))
     observations, masks, found = adapter.reset(), adapter.first_masks(), []
     while len(found) < 6:
-        step = adapter.advance(adapter.present_masks(masks).argmax(1), read_masks=True)
+        step = adapter.advance(adapter.present_masks(observations, masks).argmax(1), read_masks=True)
         assert type(step) is Step
         if step.idle is None or not step.idle[0]:
             totals = [(info["episode"]["r"], info["episode"]["l"]) for info in step.episodes(1)]

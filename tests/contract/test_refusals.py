@@ -58,7 +58,7 @@ def test_budgets(case):
 
 @for_cases()
 def test_spaces_that_no_algorithm_serves(case):
-    for actions in (spaces.Box(-np.inf, np.inf, (1,)), spaces.Tuple([spaces.Discrete(2)])):
+    for actions in (spaces.Text(3), spaces.Tuple([spaces.Sequence(spaces.Discrete(2))])):
         with pytest.raises(AssertionError, match=type(actions).__name__):
             case.model(Probe(action_space=actions))
     with pytest.raises(ValueError, match="Text"):

@@ -5,9 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 
 from sb3_ac_family.maths.robust import is_new_level, is_off_centre, recurred, reward_bounds, with_extremes
-from sb3_ac_family.nets.units import BOUND, CompiledStandardize, Standardize
+from sb3_ac_family.nets.columns import Columns
+from sb3_ac_family.nets.units import BOUND, Standardize
 
 either_library = pytest.mark.parametrize("own", [np.asarray, th.as_tensor], ids=["numpy", "torch"])
 
@@ -20,7 +22,8 @@ def fitted(batches, own=np.asarray, scaler=None):
 
 
 def outputs(scaler, x):
-    y = CompiledStandardize(scaler)(x)
+    (columns := Columns(x.shape[1])).add(None, 0, spaces.Box(0, 1, x.shape[1:]), scaler)
+    y = columns(x)
     np.testing.assert_allclose(scaler(th.as_tensor(x)), y, rtol=1e-5, atol=1e-6)
     assert y.dtype == np.float32
     return y

@@ -7,6 +7,8 @@ from rl_zoo3.utils import ALGOS
 
 from sb3_ac_family import zoo
 from sb3_ac_family.compare.planning.hyperparams import GENERAL_ENTRIES, read_entries
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.spaces.support import is_made_of
 from sb3_ac_family.zoo.entries import REGISTERED_FILES
 from sb3_ac_family.zoo.registration import MASKABLE_PPO, built_in_file, is_users
 
@@ -33,6 +35,11 @@ def algorithms() -> list[str]:
 def action_spaces(algo: str) -> SpaceTypes:
     """The kinds of action that `algo` takes; empty for another package's algorithm that does not say."""
     return getattr(ALGOS[algo], "action_spaces", BUILT_IN_ACTIONS.get(algo, ()))
+
+
+def takes_actions(algo: str, space: Space) -> bool:
+    """This package's algorithms also take Dicts and Tuples of their kinds."""
+    return (is_made_of if issubclass(ALGOS[algo], FamilyAlgorithm) else isinstance)(space, action_spaces(algo))
 
 
 def observation_spaces(algo: str) -> SpaceTypes:

@@ -22,7 +22,7 @@ from sb3_ac_family.compare.provenance.code import algorithm_code, task_code
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.envs.time_limit import evaluation_steps
 from sb3_ac_family.zoo.checks import check_observations, describe_cause, read_entry, read_env_kwargs
-from sb3_ac_family.zoo.entries import fit_to_observations
+from sb3_ac_family.zoo.entries import fit_to_spaces
 
 MAX_LABEL_LENGTH = 80
 Optima = dict[str, tuple[float | None, list[str]]]  # By task, so that each is solved once.
@@ -158,15 +158,16 @@ def _plan_experiment(variant: Variant, file: EntryFile, env_id: str, options: Op
         eval_max_steps = options.eval_max_steps or _evaluation_limit(env)
         wrap = get_wrapper_class(hyperparams)
         wrapped = wrap(env) if wrap else env
-        _check_actions(variant, env_id, wrapped.action_space)
         if entry_name == "default" and variant.conf is None:
             own = {name: hyperparams[name] for name in variant.hyperparams if name in hyperparams}
-            fitted = _fit(variant.algo, hyperparams, wrapped.observation_space) | own
+            fitted = _fit(variant.algo, hyperparams, wrapped) | own
             if changes := _describe_changes(hyperparams, fitted):
-                notes.append(f"The default entry was fitted to the observations: {changes}.")
+                notes.append(f"The default entry was fitted to the spaces: {changes}.")
             hyperparams = fitted
         wrap = get_wrapper_class(hyperparams)
-        check_observations((wrap(env) if wrap else env).observation_space)
+        wrapped = wrap(env) if wrap else env
+        _check_actions(variant, env_id, wrapped.action_space)
+        check_observations(wrapped.observation_space)
 
     _check_policy(variant.algo, hyperparams.get("policy"), subject)
     if options.n_timesteps is None and "n_timesteps" not in hyperparams:
@@ -217,8 +218,8 @@ def _evaluation_limit(env: gym.Env) -> int | None:
 
 def _check_actions(variant: Variant, env_id: str, action_space: gym.Space) -> None:
     taken = catalogue.action_spaces(variant.algo)
-    if taken and not isinstance(action_space, taken):
-        able = [algo for algo in catalogue.algorithms() if isinstance(action_space, catalogue.action_spaces(algo))]
+    if taken and not catalogue.takes_actions(variant.algo, action_space):
+        able = [algo for algo in catalogue.algorithms() if catalogue.takes_actions(algo, action_space)]
         raise ComparisonError(
             f"{variant.label} cannot run on {env_id}: it takes {catalogue.space_names(taken)} actions, "
             f"and the env has {action_space}. Algorithms that take those: {', '.join(able) or 'none'}."
@@ -233,13 +234,12 @@ def _check_policy(algo: str, policy: Any, subject: str) -> None:
         raise ComparisonError(f"{subject}: the entry {found}. Set policy to one of {', '.join(aliases)}.")
 
 
-def _fit(algo: str, entry: dict[str, Any], observation_space: gym.Space) -> dict[str, Any]:
-    """A `default` entry, changed as little as it takes to run on these observations."""
+def _fit(algo: str, entry: dict[str, Any], env: gym.Env) -> dict[str, Any]:
+    """A `default` entry, changed as little as it takes to run on this env's spaces."""
     is_ours = issubclass(ALGOS[algo], FamilyAlgorithm)
-    if not is_ours and isinstance(observation_space, spaces.Tuple) and "env_wrapper" not in entry:
+    fitted = fit_to_spaces(entry, env, is_ours)
+    if not is_ours and isinstance(env.observation_space, spaces.Tuple) and "env_wrapper" not in fitted:
         fitted = {**entry, "env_wrapper": "gymnasium.wrappers.FlattenObservation"}
-    else:
-        fitted = fit_to_observations(entry, observation_space, is_ours)
     # The zoo's default entry for RecurrentPPO names a policy that it does not have.
     aliases, policy = ALGOS[algo].policy_aliases, str(fitted.get("policy"))
     if policy not in aliases and (recurrent := policy.replace("Policy", "LstmPolicy")) in aliases:
