@@ -45,6 +45,7 @@ nav:
       - algorithms/off-policy-mc-control.md
   - Guides:
       - defaults.md
+      - spaces.md
       - batched.md
       - masks-and-memory.md
       - saving.md
