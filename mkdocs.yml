@@ -48,6 +48,7 @@ nav:
       - spaces.md
       - batched.md
       - masks-and-memory.md
+      - agents.md
       - saving.md
       - zoo.md
       - comparing.md

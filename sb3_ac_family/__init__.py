@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from sb3_ac_family import envs
-from sb3_ac_family.adapters import FlattenSpaces, GymVecEnv, with_masks
+from sb3_ac_family.adapters import FlattenSpaces, GymVecEnv, PettingZooVecEnv, TurnBasedEnv, with_masks
 from sb3_ac_family.algorithms import (
     A3C,
     NPG,
@@ -28,7 +28,8 @@ from sb3_ac_family.zoo import register
 __version__ = version("sb3-ac-family")
 __all__ = [
     "A3C", "NPG", "REINFORCE", "FiniteMDP", "FlattenSpaces", "FourierBasis", "GymVecEnv", "MCControl",
-    "MCExploringStarts", "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG", "QActorCritic",
-    "RecordLog", "TDLambdaActorCritic", "TabularPolicy", "TileCoding", "envs", "evaluate_logged", "exact_return",
-    "optimal_return", "register", "restore_normalization", "with_masks",
+    "MCExploringStarts", "MCPrediction", "OffPolicyMCControl", "OffPolicyMCPrediction", "PathwisePG",
+    "PettingZooVecEnv", "QActorCritic", "RecordLog", "TDLambdaActorCritic", "TabularPolicy", "TileCoding",
+    "TurnBasedEnv", "envs", "evaluate_logged", "exact_return", "optimal_return", "register",
+    "restore_normalization", "with_masks",
 ]  # fmt: skip

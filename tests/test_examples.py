@@ -1,3 +1,5 @@
+import itertools
+import re
 import runpy
 import subprocess
 import sys
@@ -62,3 +64,10 @@ def test_the_toy_algorithm_trains_through_the_zoo(tmp_path):
     command = [sys.executable, EXAMPLES / "sign_pg.py", "--algo", "sign_pg", "--env", "CartPole-v1", "-n", "500"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert (tmp_path / "logs/sign_pg/CartPole-v1_1/CartPole-v1.zip").exists()
+
+
+def test_the_reader_can_play_tic_tac_toe(small_budgets, monkeypatch, capsys):
+    answers = itertools.cycle(["X", "", *"012345678"])
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    runpy.run_path(str(EXAMPLES / "tictactoe.py"), run_name="__main__")
+    assert re.search(r"free square.*(You win|A draw|You lose)", capsys.readouterr().out, re.S)

@@ -7,6 +7,7 @@ from operator import and_
 from typing import Any
 from weakref import WeakSet
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium.vector import SyncVectorEnv
@@ -182,9 +183,17 @@ def shares_envs(first: VecEnv, second: VecEnv) -> bool:
     return not set(map(id, _simulators(first))).isdisjoint(map(id, _simulators(second)))
 
 
-def _simulators(env: VecEnv) -> list[Any]:
+def members_of(env: VecEnv) -> list[gym.Env]:
+    """The single envs, if they live in this process."""
+    return pool.envs if isinstance(pool := _pool(env), DummyVecEnv | SyncVectorEnv) else []
+
+
+def _pool(env: VecEnv) -> Any:
     inner: Any = innermost(env)
-    if not isinstance(inner, VecEnvWrapper):  # `unwrapped` also sees through the proxy of an evaluation.
-        inner = getattr(inner, "vector_env", inner).unwrapped
-    members = inner.envs if isinstance(inner, DummyVecEnv | SyncVectorEnv) else ()
-    return [inner, *(member.unwrapped for member in members)]
+    # `unwrapped` also sees through the proxy of an evaluation.
+    return inner if isinstance(inner, VecEnvWrapper) else getattr(inner, "vector_env", inner).unwrapped
+
+
+def _simulators(env: VecEnv) -> list[Any]:
+    own = [_pool(env), *(member.unwrapped for member in members_of(env))]
+    return own + [inner.unwrapped for one in own for inner in vars(one).get("pettingzoo_envs", ())]

@@ -95,6 +95,8 @@ class BatchedVecEnv(Adapter):
 
     def _own_actions(self, actions: Any) -> Any:
         """A copy that the simulator may edit, on its device."""
+        if type(actions) is np.ndarray and self.tensor_device is None:
+            return actions.copy()
         if isinstance(actions, Actions):
             parts = map_arrays(self._own_actions, actions.parts)
             return parts if parts_of(self.action_space) else Actions(parts)  # `FlattenSpaces` takes them one by one.
@@ -108,7 +110,8 @@ class BatchedVecEnv(Adapter):
         if step.idle is step.starts:  # Each reset takes just one step.
             return earlier
         if step.idle is not None and earlier:
-            self._endings = Endings(*select(step.ends, endings[:3], earlier[:3]), final={})  # type: ignore[misc]
+            kept = earlier[:3] if not step.is_eventful else select(step.ends, endings[:3], earlier[:3])
+            self._endings = Endings(*kept, final=endings.final)  # type: ignore[misc]
         return self._endings
 
     def _count(self, step: Step, infos: VectorInfos) -> Totals:

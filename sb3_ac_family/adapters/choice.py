@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
+from sb3_ac_family.adapters.agents import PettingZooVecEnv, is_pettingzoo
 from sb3_ac_family.adapters.base import Adapter, innermost
 from sb3_ac_family.adapters.batched import BatchedVecEnv
 from sb3_ac_family.adapters.flatten import held_by_sb3
@@ -16,12 +17,20 @@ from sb3_ac_family.adapters.gym_vector import GymVecEnv
 from sb3_ac_family.adapters.monitor import BoundedMonitor
 from sb3_ac_family.adapters.single import GymEnvAdapter
 from sb3_ac_family.adapters.step import Step
+from sb3_ac_family.adapters.turns import TurnBasedEnv
 from sb3_ac_family.adapters.vec_env import TransposedAdapter, VecEnvAdapter, steps_as
-from sb3_ac_family.maths.arrays import Array, on_host
+from sb3_ac_family.maths.arrays import Array, on_host, select
 
 
 def as_vec_env(env: Any, monitor: bool = True) -> Any:
-    """A Gymnasium env or vector env inside its adapter. Anything else stays as it is."""
+    """A Gymnasium env or vector env, or PettingZoo envs, inside their adapter. Anything else stays as it is."""
+    copies = env if isinstance(env, list | tuple) and env else [env]
+    if is_pettingzoo(copies[0], "ParallelEnv"):
+        return PettingZooVecEnv(copies)
+    if is_pettingzoo(copies[0], "AECEnv"):
+        if len({id(game.unwrapped) for game in copies}) < len(copies):
+            raise ValueError("The list holds the same game twice. Make a new one for each copy.")
+        return GymEnvAdapter(*(monitored(TurnBasedEnv(game)) for game in copies))
     if isinstance(env, VectorEnv):  # First, because EnvPool's are also a `gym.Env`.
         return GymVecEnv(env)
     if isinstance(env, gym.Env):
@@ -83,9 +92,10 @@ class WrappedSimulator(VecEnvAdapter):
         step, inner = super()._advance(actions), self._innermost.latest
         assert inner
         inner = inner.on_host()
-        if inner.idle is not None:  # An episode's last observation has come through the wrappers as any other.
+        if inner.idle is not None:  # Before idle steps, a last observation has come through the wrappers as any other.
             step.ends, step.truncated, step.idle = inner.ends, inner.truncated, inner.idle
-            step.last, step.episodes, step.is_eventful = step.observations, inner.episodes, True
+            step.last = select(inner.ends & inner.starts, step.last, step.observations)
+            step.episodes, step.is_eventful = inner.episodes, True
         elif inner.last is None:
             step.truncated, step.last = inner.truncated, None
         return step

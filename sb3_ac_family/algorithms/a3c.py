@@ -13,7 +13,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family.adapters import GymVecEnv
+from sb3_ac_family.adapters import GymVecEnv, PettingZooVecEnv
 from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
@@ -105,10 +105,10 @@ class A3C(PolicyGradientAlgorithm):
     @classmethod
     def _wrap_env(cls, env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> Any:
         env = super()._wrap_env(env, verbose, monitor_wrapper)
-        if isinstance(env.unwrapped, GymVecEnv):
+        if isinstance(env.unwrapped, GymVecEnv | PettingZooVecEnv):
             raise ValueError(
-                "A3C takes no Gymnasium vector env: each of its workers steps an env of its own, at its own pace, and "
-                "a vector env steps all at once. Give it an env id and n_workers=, or use NPG or QActorCritic."
+                "A3C takes no Gymnasium vector env and no parallel agents: they step all at once, and each of its "
+                "workers steps at its own pace. Give it an env id and n_workers=, or use NPG or QActorCritic."
             )
         return env
 

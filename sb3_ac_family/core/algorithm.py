@@ -31,6 +31,7 @@ from sb3_ac_family.checks import Count, Flag, Fraction, Seed
 from sb3_ac_family.core import construction, learning, loading, resuming, saving
 from sb3_ac_family.core.display import model_html
 from sb3_ac_family.core.schedules import DefaultSchedule, Horizon, is_default
+from sb3_ac_family.core.self_play import Pool
 from sb3_ac_family.declarations import REQUIRED, Auto, Declared, setting, state
 from sb3_ac_family.experience.collector import ActFunction, Collector
 from sb3_ac_family.experience.locals import Lazy
@@ -82,7 +83,11 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     _policy: str | type[BasePolicy] = setting(
         alias="policy", kw_only=False, doc='`"MlpPolicy"`, `"CnnPolicy"`, `"MultiInputPolicy"` or a policy class.'
     )
-    _env: Any = setting(alias="env", kw_only=False, doc="An env, a `VecEnv`, a Gymnasium vector env or id.")
+    _env: Any = setting(
+        alias="env",
+        kw_only=False,
+        doc="An env or its id, a `VecEnv`, a Gymnasium vector env, or a PettingZoo env or a list of its copies.",
+    )
     gamma: Fraction = setting(default=0.99, doc="Discount.")
     use_action_mask: Flag = setting(
         default=True, doc='Keep to the actions that `info["action_mask"]` and `env.action_masks()` allow.'
@@ -118,6 +123,8 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     _horizon: Horizon = state(Horizon(), saved=True)
     _raw_inputs: RawInputs | None = state(None, saved=True)
     """What the wrappers of the env that it learned in did to the observations."""
+    _pool_of_copies: Pool | None = state(None, saved=True)
+    """Its opponents, if it has played itself."""
     _global_draws: tuple | None = state(None)
     """The global generators as the last `learn` left them. SB3's buffers and noise draw from those."""
     _postponed: dict[str, Any] | None = state(None)

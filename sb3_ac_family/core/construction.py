@@ -28,7 +28,7 @@ def wrap_env(
     env: Any, check_spaces: Callable[[spaces.Space, spaces.Space], None], verbose: int, monitor: bool
 ) -> VecEnv:
     env = maybe_make_env(env, verbose)  # SB3 takes an id in its constructor, but not in load or set_env.
-    env = as_vec_env(env) if isinstance(env, VectorEnv) else env
+    env = env if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) else as_vec_env(env)
     if isinstance(env, gym.Env | VecEnv):  # First, since a `DummyVecEnv` fails obscurely on some spaces.
         check_spaces(env.observation_space, original_of(env.action_space))
     return with_channels_first(as_vec_env(env, monitor), verbose, monitor)

@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_ac_family import checks
 from sb3_ac_family.adapters.evaluations import evaluations_adapted
 from sb3_ac_family.core import resuming
+from sb3_ac_family.core.self_play import playing_itself
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.experience.locals import Locals
 
@@ -56,7 +57,7 @@ def _run(model: Model, callback: BaseCallback, seen: Locals, must_finish: bool) 
     model.collector.record_pending(model)
     model._update_progress()
     model._read_normalizer(has_learned=True)
-    with evaluations_adapted(callback, seen["env"]):
+    with evaluations_adapted(callback, seen["env"]), playing_itself(model):
         callback.on_training_start(seen, globals())
         with model._learning(callback):
             _alternate(model, callback, must_finish)

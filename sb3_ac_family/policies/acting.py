@@ -81,14 +81,16 @@ class ActingPolicy(RemembersMasks, NetworkPolicy):
 
     def _allowed_outputs(self, observation: Any, state: Any, episode_start: Any, masks: Any) -> tuple[Array, Any, bool]:
         refuse_info(observation, self.observation_codec.env_space)
-        tensors, is_batch = self._for_kernels(observation) or self.obs_to_tensor(observation)
+        if not (found := self._for_kernels(observation)):
+            self.networks()
+        tensors, is_batch = found or self.obs_to_tensor(observation)
         with self._lock:
             outputs, state = self._outputs_for(tensors, state, episode_start)
         masks = self.masks_for(observation, masks, len(outputs), lambda row: f"for observation {row} of those given")
         return outputs if masks is None else self.distribution.restricted(outputs, ~masks), state, is_batch
 
     def _outputs_for(self, tensors: Any, state: Any, episode_start: Any) -> tuple[np.ndarray, Any]:
-        actor = self.networks().actor
+        actor = self.networks(checked=False).actor
         return to_numpy(actor(actor.own(tensors))), state
 
     # Remembering masks

@@ -74,7 +74,7 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
             if self.use_sde:
                 raise ValueError(f"use_sde=True needs Boxes of floats, not {self.action_codec.space}")
             self.action_dist = MixedDistribution(self.action_codec)
-        if self.critic_only:
+        if self.observation_codec.optional:
             self.features_extractor = self.pi_features_extractor = self.make_actors_extractor(self.features_dim)
         super()._build(lr_schedule)
         if type(self.mlp_extractor) is MlpExtractor:

@@ -24,7 +24,7 @@ from sb3_ac_family.nets.units import Standardized, first_standardized
 from sb3_ac_family.policies.agreement import INNER_METHODS, OUTER_METHODS
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
-from sb3_ac_family.spaces.flat import in_flat_form, keys_under, sets_of, with_parts
+from sb3_ac_family.spaces.flat import FlatDict, in_flat_form, keys_under, sets_of, with_parts
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
 from sb3_ac_family.spaces.structure import parts_of
@@ -40,6 +40,7 @@ class ReadsObservations(SavesSafely):
 
     def __init__(self, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
         hidden = keys_under(observation_space, self.critic_only, "critic_only")
+        hidden |= observation_space.critic_only if isinstance(observation_space, FlatDict) else set()
         self.observation_codec = ObservationCodec(observation_space, hidden)
         super().__init__(self.observation_codec.space, *args, **kwargs)
 

@@ -14,7 +14,7 @@ from sb3_ac_family.maths.arrays import Array, n_rows, on_host, to_numpy
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.flat import in_flat_form
-from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
+from sb3_ac_family.spaces.masks import mask_part, option_counts
 
 MOST_ENTRIES = 2**20
 UNMASKED_STEPS = 1000
@@ -29,7 +29,7 @@ class SeenMasks:
     """
 
     def __init__(self, observation_space: spaces.Space, codec: ActionCodec, most: int) -> None:
-        width, size = codec.choice_masks(np.ones((1, MaskLayout(codec.space).width), bool)).size, 0
+        width, size = codec.choice_masks(np.ones((1, codec.mask_layout.width), bool)).size, 0
         with suppress(ValueError):  # The observations are not finite.
             self.index = ObservationIndex(observation_space)
             size = self.index.size if self.index.size * width <= most else 0
@@ -115,7 +115,7 @@ class RemembersMasks:
             return self.seen_masks.recall(self._recallable(observation))
         if given is None and own is None:
             return None
-        layout = MaskLayout(self.action_codec.space)
+        layout = self.action_codec.mask_layout
         masks = np.logical_and.reduce([layout.rows(on_host(rows), count) for rows in (given, own) if rows is not None])
         layout.require_options(masks, place)
         return self.action_codec.choice_masks(masks)
@@ -127,7 +127,7 @@ class RemembersMasks:
             isinstance(observation, dict) and option_counts(self.action_codec.space) and (name := mask_part(space))
         ):
             return None
-        return MaskLayout(self.action_codec.space).in_observations(on_host(observation), name)
+        return self.action_codec.mask_layout.in_observations(on_host(observation), name)
 
     def _recallable(self, observation: Any) -> Any:
         """The observation as `seen_masks.index` takes it."""

@@ -123,7 +123,7 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         super().__init__(observation_space, self.action_codec.policy_space, *args, **kwargs)
 
     def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
-        features_extractor = self.make_actors_extractor() if self.critic_only else features_extractor
+        features_extractor = self.make_actors_extractor() if self.observation_codec.optional else features_extractor
         arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
         arguments["observation_space"] = self.observation_codec.env_space
         return Actor(**arguments, log_std_init=self.log_std_init if self.stochastic else None)

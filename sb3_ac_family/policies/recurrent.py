@@ -93,7 +93,7 @@ class MlpLstmPolicy(MlpPolicy, contrib.RecurrentActorCriticPolicy):
             memory[:] = np.transpose(state, (2, 1, 0, 3))
         if episode_start is not None:
             memory[np.broadcast_to(episode_start, count).astype(bool)] = 0
-        actor: Any = self.networks().actor
+        actor: Any = self.networks(checked=False).actor
         with th.no_grad():
             after = actor.recurrence.advance(*actor.own((tensors, memory.reshape(count, -1))))
             outputs = to_numpy(actor.recurrence.outputs(after))

@@ -4,6 +4,7 @@ A choice is flat. Discrete choices count from zero, and those for a Box are on a
 """
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, normal_cdf, normal_quantile
 from sb3_ac_family.maths.distributions import Bernoulli, Categorical, Distribution, Gaussian
+from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.structure import Path, leaves_of
 
 FIRST_LOG_STD = -0.5
@@ -49,6 +51,11 @@ class ActionCodec:
         else:
             size = spaces.flatdim(space)
             self.choice_space, self.distribution = spaces.MultiBinary(size), Bernoulli(size)
+
+    @cached_property
+    def mask_layout(self) -> MaskLayout:
+        """It raises unless the actions have options."""
+        return MaskLayout(self.space)
 
     @property
     def policy_space(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ac_family.spaces.structure import leaves_of, name_of, part_at, parts_of
+from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, part_at, parts_of
 
 MAX_ENTITIES = 64
 PRESENT = "/present"
@@ -21,26 +21,29 @@ class FlatDict(spaces.Dict):
     """It has a key for each innermost part of `original`, such as "robot/joints".
 
     A Sequence is a set of entities. It becomes a row for each, padded with zeros to `max_entities`, and `PRESENT`.
+    Any further part is for the critic alone.
     """
 
     def __init__(self, parts: Iterable[tuple[str, spaces.Space]], original: spaces.Space, max_entities: int) -> None:
         super().__init__(list(parts))
         self.original, self.max_entities = original, max_entities
-        leaves = {name_of(path) or "entities": (path, leaf) for path, leaf in leaves_of(original).items()}
+        leaves = {_key(path, leaf): (path, leaf) for path, leaf in leaves_of(original).items()}
         self._paths = {key: path for key, (path, _) in leaves.items() if key in self.spaces}
         self.sets = {key: leaves[key][1] for key in self._paths if isinstance(leaves[key][1], spaces.Sequence)}
+        self.critic_only = self.spaces.keys() - self._paths.keys() - {key + PRESENT for key in self.sets}
 
     @classmethod
-    def of(cls, original: spaces.Space, max_entities: int = MAX_ENTITIES) -> "FlatDict":
+    def of(cls, original: spaces.Space, max_entities: int, critic_only: dict[str, Any] | None = None) -> "FlatDict":
         parts: list[tuple[str, spaces.Space]] = []
         for path, leaf in leaves_of(original).items():
-            key = name_of(path) or "entities"
+            key = _key(path, leaf)
             if isinstance(leaf, spaces.Sequence):
                 entity: Any = spaces.flatten_space(leaf.feature_space)
                 rows = spaces.Box(-np.inf, np.inf, (max_entities, *entity.shape), np.result_type(entity.dtype, "f4"))
                 parts += [(key, rows), (key + PRESENT, spaces.MultiBinary(max_entities))]
             else:
                 parts.append((key, leaf))
+        parts += (critic_only or {}).items()
         if len(dict(parts)) < len(parts):
             raise ValueError(f"Two parts of {original} have the same name once their keys are joined by '/'.")
         return cls(parts, original, max_entities)
@@ -113,6 +116,10 @@ class FlatDict(spaces.Dict):
             return dict(zip((key, key + PRESENT), self._padded(key, rows[present]), strict=True))
         each = [self._repadded(key, *own) for own in zip(rows, present, strict=True)]
         return {name: np.stack([own[name] for own in each]) for name in each[0]}
+
+
+def _key(path: Path, leaf: spaces.Space) -> str:
+    return name_of(path) or ("entities" if isinstance(leaf, spaces.Sequence) else "observation")
 
 
 def in_flat_form(observation: Any, space: spaces.Space) -> Any:

@@ -24,6 +24,7 @@ from sb3_ac_family.files.archive import TrustedPath
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.parallel.callbacks import WATCHERS
 from sb3_ac_family.parallel.envs import make_envs
+from sb3_ac_family.zoo.agents import FirstAgentsEnds, as_agents, has_agents
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_spaces
 from sb3_ac_family.zoo.tuning import run_trial
@@ -38,6 +39,7 @@ def install() -> None:
     methods = [read_hyperparameters, setup_experiment, _load_pretrained_agent, objective, create_envs]
     places: list[tuple[Any, Any]] = [(ExperimentManager, method) for method in methods]
     places += [(rl_zoo3.utils, get_model_path), (rl_zoo3.utils, create_test_env), (rl_zoo3, create_test_env)]
+    places += [(rl_zoo3.utils, make_vec_env), (rl_zoo3.exp_manager, make_vec_env)]
     # All are looked up first, so that a zoo which lacks one is left as it was.
     originals = [getattr(owner, wrapper.__name__) for owner, wrapper in places]
     for (owner, wrapper), original in zip(places, originals, strict=True):
@@ -125,10 +127,12 @@ def objective(original: Original, manager: Any, trial: Any) -> float:
 
 def create_envs(original: Original, manager: Any, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
     """Give the evaluation env a time limit, without which a policy that loops would never be done."""
-    if not hasattr(manager, "sb3_ac_entry"):
-        return original(manager, n_envs, eval_env, no_log)
-    if not eval_env:
-        return original(_for_a3c(manager), n_envs, eval_env, no_log)
+    is_ours = hasattr(manager, "sb3_ac_entry")
+    if not (is_ours and eval_env):
+        env = original(_for_a3c(manager) if is_ours else manager, n_envs, eval_env, no_log)
+        if manager.env_wrapper and has_agents(env):
+            raise ValueError("An env_wrapper does not reach a PettingZoo env. Wrap that where you register it.")
+        return env
     if not manager.is_atari(manager.env_name.gym_id):  # Atari's limit is in the emulator.
         wrap, manager = manager.env_wrapper or (lambda env: env), copy(manager)
         # After the entry's wrappers, so that a limit among those is the one that holds.
@@ -136,6 +140,11 @@ def create_envs(original: Original, manager: Any, n_envs: int, eval_env: bool = 
     env = original(manager, n_envs, eval_env, no_log)
     refuse_unshared_statistics(env)
     return env
+
+
+def make_vec_env(original: Original, *args: Any, **kwargs: Any) -> VecEnv:
+    """An id may stand for several agents."""
+    return as_agents(original(*args, **kwargs), kwargs.get("seed"), kwargs.get("monitor_dir"))
 
 
 def _for_a3c(manager: Any) -> Any:
@@ -155,7 +164,8 @@ def get_model_path(original: Original, *args: Any, **kwargs: Any) -> tuple[str, 
 
 def create_test_env(original: Original, *args: Any, **kwargs: Any) -> VecEnv:
     """`enjoy` and `record_video` give `predict` nothing but this env's observations."""
-    return with_masks(original(*args, **kwargs))
+    env = with_masks(original(*args, **kwargs))
+    return FirstAgentsEnds(env) if has_agents(env) and len(env.pettingzoo_envs) == 1 else env  # type: ignore[attr-defined]
 
 
 def _lacks_a_file(manager: Any) -> bool:

@@ -10,20 +10,20 @@ from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.mdp.policies import takes_masks
 
 
-def play_episodes(model: PolicyPredictor, env: VecEnv, run: Run, *, by_lives: bool = False) -> np.ndarray:
+def play_episodes(model: PolicyPredictor, env: VecEnv, run: Run, *, by_totals: bool = False) -> np.ndarray:
     """Play the run's episodes, each from a seed of its own, and return a row of returns and a row of lengths.
 
     SB3's `evaluate_policy` seeds only an env's first episode, so later starts would depend on the policy.
 
     Args:
-        by_lives: The env's wrappers report an end at each lost life, while the episode goes on (Atari).
+        by_totals: An end counts only with an episode's totals. A lost life has none, nor has an agent's first entry.
     """
     n_episodes = run.experiment.task.eval_episodes
-    rounds = [_play_round(model, env, run, first, by_lives) for first in range(0, n_episodes, env.num_envs)]
+    rounds = [_play_round(model, env, run, first, by_totals) for first in range(0, n_episodes, env.num_envs)]
     return np.hstack(rounds)[:, :n_episodes]
 
 
-def _play_round(model: PolicyPredictor, env: VecEnv, run: Run, first: int, by_lives: bool) -> np.ndarray:
+def _play_round(model: PolicyPredictor, env: VecEnv, run: Run, first: int, by_totals: bool) -> np.ndarray:
     task = run.experiment.task
     env.seed(run.evaluation_seed + first)
     observations, state = env.reset(), None
@@ -42,5 +42,5 @@ def _play_round(model: PolicyPredictor, env: VecEnv, run: Run, first: int, by_li
             # Monitor sits inside the entry's wrappers, so its totals are in the env's own rewards and steps.
             if totals := infos[index].get("episode"):
                 returns[index], lengths[index] = totals["r"], totals["l"]
-            playing[index] = by_lives and not totals
+            playing[index] = by_totals and not totals
     return np.array([returns, lengths])

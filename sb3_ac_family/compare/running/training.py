@@ -31,6 +31,7 @@ from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.mdp import NoExactModelError, exact_return
 from sb3_ac_family.mdp.policies import takes_masks
 from sb3_ac_family.policies.base import NetworkPolicy
+from sb3_ac_family.zoo.agents import has_agents
 
 MAX_EVALUATION_ENVS = 25
 
@@ -142,7 +143,7 @@ def train(run: Run, folder: Path, on_progress: Callable[[float], None]) -> dict[
             for point in range(len(task.grid)):
                 snapshots.restore(point, env)
                 set_random_seed(run.evaluation_seed)
-                scores.append(play_episodes(model, env, run, by_lives=manager.is_atari(task.env)))
+                scores.append(play_episodes(model, env, run, by_totals=manager.is_atari(task.env) or has_agents(env)))
     # The last snapshot is in place, so the model that is saved is the one that was scored.
     manager.save_trained_model(model)
     Path(manager.params_path, "command.txt").write_text(manager.zoo_command(), encoding="utf-8")

@@ -1,0 +1,89 @@
+"""Games in turns, and self-play."""
+
+import copy
+
+import numpy as np
+import pettingzoo
+import pytest
+from gymnasium.wrappers import TransformObservation
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from sb3_ac_family import NPG, MCControl, MCPrediction, TurnBasedEnv
+from sb3_ac_family.core import self_play
+from tests.agents.tasks import Nim
+from tests.probes import same, weights
+
+WINNING = {1: 1, 2: 2, 4: 1, 5: 2, 7: 1}
+
+
+def test_a_step_runs_to_the_seats_next_turn_and_the_seats_take_turns():
+    env = TurnBasedEnv(Nim(), opponent=lambda heap: 1)
+    games = [[env.reset()[0], *(env.step(action)[:3] for action in actions)] for actions in ([2, 2, 1], [1, 1, 1])]
+    assert games[0] == [7, (4, 0.01, False), (1, 0.01, False), (0, 1, True)]
+    assert games[1] == [6, (4, 0.01, False), (2, 0.01, False), (0, -0.99, True)]
+
+
+def test_the_values_against_a_given_opponent_are_exact():
+    env = TurnBasedEnv(Nim(), opponent=lambda heap: 1)
+    model = MCPrediction("TabularPolicy", env, target_policy=lambda heap: 1, gamma=0.5).learn(200)
+    wanted = {1: 1, 3: 0.51, 5: 0.265, 7: 0.1425, 2: -0.99, 4: -0.485, 6: -0.2325}
+    np.testing.assert_allclose(model.state_values[list(wanted)], list(wanted.values()), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy", "settings"), [(MCControl, "TabularPolicy", {}), (NPG, "MlpPolicy", {"n_steps": 256})]
+)
+def test_self_play_finds_the_winning_moves_and_logs_its_results(kind, policy, settings):
+    model = kind(policy, [Nim(), Nim()], seed=0, **settings).learn(8000, log_interval=None)
+    assert {heap: model.predict(heap, deterministic=True)[0] for heap in WINNING} == WINNING
+    logged = model.logger.name_to_value
+    assert logged["self_play/return_against_random"] > 0.5
+    assert -1 < logged["self_play/return_against_earlier"] < logged["self_play/return_against_random"]
+    assert evaluate_policy(model, model.get_env(), 100)[0] > 0.7  # After `learn`, the opponent is chance.
+
+
+def test_the_pool_is_bounded_and_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(self_play, "FEWEST_STEPS", 8)
+    model = NPG("MlpLstmPolicy", Nim(), n_steps=64, seed=0).learn(512)
+    pool = model._pool_of_copies.weights
+    assert len(pool) == self_play.MOST_COPIES
+    assert not pool[0]["action_net.weight"].equal(pool[-1]["action_net.weight"])
+    model.save(tmp_path / "model")
+    loaded = NPG.load(tmp_path / "model", Nim())
+    assert all(
+        own["action_net.weight"].equal(other["action_net.weight"])
+        for own, other in zip(pool, loaded._pool_of_copies.weights, strict=True)
+    )
+    assert loaded.learn(64)._pool_of_copies.n_steps > 512
+
+
+def test_a_seed_and_a_copy_repeat_a_run_of_tic_tac_toe():
+    first, second = (
+        NPG("MultiInputPolicy", pettingzoo.make("aec", "classic/tictactoe-v3"), n_steps=64, seed=1).learn(128)
+        for _ in range(2)
+    )
+    assert same(weights(first), weights(second))
+    assert all(info["r"] in (-1, 0, 1) and info["l"] >= 2 for info in first.ep_info_buffer)
+    model = NPG("MlpPolicy", Nim(), n_steps=32, seed=1).learn(64)
+    twin = copy.deepcopy(model)
+    assert same(*(weights(own.learn(64, reset_num_timesteps=False)) for own in (model, twin)))
+
+
+def test_a_model_can_be_the_opponent():
+    perfect = MCPrediction("TabularPolicy", Nim(), target_policy=lambda heap: heap % 3 or 1)
+    model = NPG("MlpPolicy", TurnBasedEnv(Nim(), perfect), n_steps=64, seed=0).learn(64)
+    assert model._pool_of_copies is None
+    assert all(info["r"] < 0 for info in list(model.ep_info_buffer)[1::2])  # The second seat can only lose.
+
+
+def test_self_play_is_refused_where_opponents_could_not_play_as_the_learner_does():
+    with pytest.raises(ValueError, match="would not see or act through TransformObservation"):
+        NPG("MlpPolicy", TransformObservation(TurnBasedEnv(Nim()), lambda heap: 7 - heap, None)).learn(1)
+    apart = make_vec_env(
+        lambda: TurnBasedEnv(Nim()), vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"}
+    )
+    with pytest.raises(ValueError, match="games in this process"):
+        NPG("MlpPolicy", apart).learn(1)
+    apart.close()
