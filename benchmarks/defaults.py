@@ -1,14 +1,12 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [replay] [dirty] [pieces] [--seeds 1051 ...]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [dirty] [pieces] [--seeds 1051 ...]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
 
 import argparse
 import json
-import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
-from stable_baselines3 import A2C, PPO, SAC, TD3
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -106,15 +104,6 @@ score = stored(train_and_score)
 
 
 @stored
-def timed(name: str, task: str, seconds: float, seed: int) -> tuple[int, float, float]:
-    """The steps, the CPU seconds and the return of a run that ends at 100,000 steps or after `seconds`."""
-    kind = {"SAC": SAC, "TD3": TD3}.get(name) or getattr(family, name)
-    model, start = kind("MlpPolicy", task, seed=seed, device="cpu"), time.process_time()
-    model.learn(100_000, None if math.isinf(seconds) else lambda *_: time.process_time() < start + seconds)
-    return model.num_timesteps, time.process_time() - start, greedy_return(model, gym.make(task), task)
-
-
-@stored
 def on_sign(name: str, variant: str, seed: int) -> float:
     """The share of right greedy actions. Where the task changes, it learns for as long again."""
     real_actions, steps = name == "PathwisePG", SIGN_STEPS.get(name, 12_000)
@@ -173,20 +162,6 @@ def listing(runs: list[tuple[str, str, int]], seeds: list[int]) -> None:
         print(f"| `{name}` | {task} | {steps // 1000}k | {number(np.mean(scores))} | {each} |", flush=True)
 
 
-def replay(seeds: list[int], tasks: tuple[str, ...] = ("HalfCheetah-v5", "Hopper-v5")) -> None:
-    """PathwisePG for 100,000 steps, and SB3's SAC and TD3 at their defaults for as many CPU seconds."""
-    print("| Class | Task | Steps | CPU seconds | Mean | Each seed |\n|---|---|--:|--:|--:|---|")
-    for task in tasks:
-        ours = [timed("PathwisePG", task, math.inf, seed) for seed in seeds]
-        peers = {
-            name: [timed(name, task, run[1], seed) for run, seed in zip(ours, seeds, strict=True)]
-            for name in ("SAC", "TD3")
-        }
-        for name, runs in ({"PathwisePG": ours} | peers).items():
-            means, each = " | ".join(map(number, np.mean(runs, axis=0))), ", ".join(number(run[2]) for run in runs)
-            print(f"| `{name}` | {task} | {means} | {each} |", flush=True)
-
-
 def dirty(seeds: list[int], names: tuple[str, ...] = (*ON_POLICY, "PathwisePG")) -> None:
     def cell(name: str, variant: str) -> str:
         if variant in SIGNS:
@@ -210,7 +185,7 @@ def pieces(seeds: list[int]) -> None:
 
 if __name__ == "__main__":
     parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
-    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "replay": replay, "dirty": dirty, "pieces": pieces}
+    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "dirty": dirty, "pieces": pieces}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1051, 1052, 1053])

@@ -1,9 +1,10 @@
-"""PathwisePG's steps per CPU second beside the DDPG of SB3 and of SBX, on Pendulum-v1.
+"""PathwisePG's steps per CPU second beside the DDPG of SB3 and of SBX, and beside SAC.
 
     python -m benchmarks.pathwise_speed
 
-All have 64×64 ReLU networks, batches of 128 and one update a step. They take turns in short rounds, so that a change
-in the machine's load falls on all alike. SBX is left out unless `sbx-rl` is installed.
+Beside DDPG, all have 64×64 ReLU networks, batches of 128 and one update a step, on Pendulum-v1. SBX is left out unless
+`sbx-rl` is installed. Beside SAC, each is at its defaults, on HalfCheetah-v5. They take turns in short rounds, so that
+a change in the machine's load falls on all alike.
 """
 
 import argparse
@@ -14,14 +15,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from stable_baselines3 import DDPG
+from stable_baselines3 import DDPG, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from torch import nn
 
 from benchmarks.measure import cpu_seconds
 from sb3_ac_family import PathwisePG
 
 ENV_ID = "Pendulum-v1"
+AS_DDPG = {"stochastic_actor": False, "policy_delay": 1, "n_steps": 1, "recent_fraction": 1, "saturation_penalty": 0}
 
 
 def stepper(algorithm: Any, policy_kwargs: dict[str, Any] | None = None, **settings: Any) -> Callable[[int], Any]:
@@ -44,7 +47,7 @@ def bare_env() -> Callable[[int], None]:
     return run
 
 
-def contenders() -> dict[str, Callable[[int], Any]]:
+def beside_ddpg() -> dict[str, Callable[[int], Any]]:
     ddpg = {"tau": 0.005, "action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1))}
     runs = {"SB3 DDPG": stepper(DDPG, device="cpu", **ddpg)}
     if importlib.util.find_spec("sbx"):
@@ -53,23 +56,35 @@ def contenders() -> dict[str, Callable[[int], Any]]:
         runs["SBX DDPG"] = stepper(importlib.import_module("sbx").DDPG, **ddpg)
     return runs | {
         "PathwisePG, DDPG's networks and update": stepper(
-            PathwisePG, {"layer_norm": False, "standardize": False, "n_critics": 1}, **ddpg
+            PathwisePG,
+            {"layer_norm": False, "standardize": False, "n_critics": 1, "activation_fn": nn.ReLU},
+            **AS_DDPG,
+            **ddpg,
         ),
-        "PathwisePG, with two critics, LayerNorm and standard units": stepper(PathwisePG),
         "The bare VecEnv": bare_env(),
     }
 
 
+def beside_sac() -> dict[str, Callable[[int], Any]]:
+    models = {
+        kind.__name__: kind("MlpPolicy", "HalfCheetah-v5", learning_starts=200, device="cpu")
+        for kind in (SAC, PathwisePG)
+    }
+    return {name: partial(model.learn(300).learn, reset_num_timesteps=False) for name, model in models.items()}
+
+
+def report(runs: dict[str, Callable[[int], Any]], rounds: int, steps: int) -> None:
+    seconds = np.array([[cpu_seconds(partial(run, steps)) for run in runs.values()] for _ in range(rounds)])
+    print(f"| | Steps a second | Times {next(iter(runs))} (quartiles over rounds) |\n|---|---|---|")
+    for name, own in zip(runs, seconds.T, strict=True):
+        low, middle, high = np.quantile(seconds[:, 0] / own, [0.25, 0.5, 0.75])
+        print(f"| {name} | {steps / np.median(own):,.0f} | {middle:.1f} ({low:.1f} to {high:.1f}) |")
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Steps per CPU second of PathwisePG and DDPG.")
+    parser = argparse.ArgumentParser(description="Steps per CPU second of PathwisePG, DDPG and SAC.")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=300, help="in each round")
     args = parser.parse_args()
-    runs = contenders()
-    seconds = np.array([[cpu_seconds(partial(run, args.steps)) for run in runs.values()] for _ in range(args.rounds)])
-    print("| | Steps a second | Times SB3's DDPG (quartiles over rounds) | Share of the bare VecEnv's rate |")
-    print("|---|---|---|---|")
-    for name, own in zip(runs, seconds.T, strict=True):
-        low, middle, high = np.quantile(seconds[:, 0] / own, [0.25, 0.5, 0.75])
-        share = np.median(seconds[:, -1] / own)
-        print(f"| {name} | {args.steps / np.median(own):,.0f} | {middle:.1f} ({low:.1f} to {high:.1f}) | {share:.1%} |")
+    for contenders in (beside_ddpg, beside_sac):
+        report(contenders(), args.rounds, args.steps)

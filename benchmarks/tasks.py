@@ -41,6 +41,40 @@ class StockKeeping(gym.Env):
         return np.array([self.stock, *self.orders, self.day, self.price], np.float32)
 
 
+class HeatedTank(gym.Env):
+    """Water flows through a stirred tank, whose heater must hold it at a set point. A step is 30 seconds.
+
+    It observes the temperatures of the water, the heating element, the inflow and the set point in kelvin, and the flow
+    in kg/s. The action is the heater's power in watts. The reward is minus the error, in tens of kelvin.
+    """
+
+    WATER, ELEMENT, TRANSFER, SPECIFIC_HEAT = 250e3, 40e3, 800.0, 4186.0  # In J/K, J/K, W/K and J/(kg·K).
+
+    def __init__(self) -> None:
+        self.observation_space = spaces.Box(np.float32([275, 275, 275, 310, 0]), np.float32([375, 450, 300, 340, 0.2]))
+        self.action_space = spaces.Box(0, 50_000, (1,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.water = self.element = self.np_random.uniform(300, 330)
+        self.inflow, self.set_point, self.flow = self.np_random.uniform([280, 310, 0.06], [295, 340, 0.14])
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        for _ in range(30):
+            heat = self.TRANSFER * (self.element - self.water)
+            self.element += (float(action[0]) - heat) / self.ELEMENT
+            self.water += (heat - self.flow * self.SPECIFIC_HEAT * (self.water - self.inflow)) / self.WATER
+        reward = -abs(self.water - self.set_point) / 10
+        self.flow = np.clip(self.flow + self.np_random.normal(0, 0.003), 0.05, 0.15)
+        if self.np_random.random() < 0.02:
+            self.set_point = self.np_random.uniform(310, 340)
+        return self._observe(), reward, False, False, {}
+
+    def _observe(self) -> np.ndarray:
+        return np.array([self.water, self.element, self.inflow, self.set_point, self.flow], np.float32)
+
+
 def in_other_units(env_id: str) -> gym.Env:
     """The task with its observations scaled and shifted, and its rewards times 1,000."""
     env = gym.make(env_id)
@@ -109,5 +143,6 @@ class Dropouts(gym.ObservationWrapper):
 
 
 gym.register("StockKeeping-v0", StockKeeping, max_episode_steps=56)
+gym.register("HeatedTank-v0", HeatedTank, max_episode_steps=200)
 for name, task in (("CartPoleInOtherUnits-v1", "CartPole-v1"), ("PendulumInOtherUnits-v1", "Pendulum-v1")):
     gym.register(name, lambda task=task: in_other_units(task))

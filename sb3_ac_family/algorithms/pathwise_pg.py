@@ -2,23 +2,25 @@
 
 import math
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from gymnasium.spaces import flatdim
+from torch import nn
 
-from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate
+from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate, number
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
-from sb3_ac_family.declarations import setting, state
+from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.replay import Transitions
-from sb3_ac_family.maths.arrays import Array, like, namespace, precise, root_mean_square, to_numpy
-from sb3_ac_family.maths.pathwise import Actions
+from sb3_ac_family.maths.arrays import Array, dot, like, precise, root_mean_square, to_numpy
+from sb3_ac_family.maths.pathwise import Actions, critic_weights, gaussian_entropy
 from sb3_ac_family.maths.robust import (
+    MOST_OPTIMISM,
     Extremes,
     has_free_level,
-    is_off_centre,
     mean_and_spread,
     recurred,
     reward_bounds,
@@ -33,29 +35,59 @@ UNITS_INTERVAL = 100
 """The standard units follow the data only at a target update, and at most once in each span of so many steps."""
 UNITS_ROWS, MOST_ROWS = 1024, 16_384
 """The statistics of the observations take in new transitions once there are so many, and at most so many."""
+TEMPERATURE_RATE, LOG_TEMPERATURES = 0.01, (-9.0, 2.0)
+"""The step of the temperature's logarithm for each nat that an action's entropy is off, and its range."""
+Entropy = Annotated[float, number("a finite number", math.isfinite)]
+
+
+def _tau(model: Any) -> float:
+    return 0.02 if model.target_update_interval in (None, 1) else 1.0
+
+
+def _pessimism(model: Any) -> float:
+    """Each further action is another direction in which the actor can climb the critics' errors."""
+    return min(max((flatdim(model.action_space) - 5) / 2, 0.5), 1.5)
+
+
+def _target_entropy(model: Any) -> float:
+    return flatdim(model.action_space) * gaussian_entropy(0.15)
 
 
 class PathwisePG(ReplayAlgorithm):
     """DQN for continuous actions: an actor takes the place of the argmax, and climbs the critic's gradient ∂Q/∂a.
 
-    Beside SB3's `policy_kwargs`, its policies take `n_critics`, `layer_norm`, `standardize` and `log_std_init`.
+    Beside SB3's `policy_kwargs`, its policies take those of `sb3_ac_family.policies.pathwise.MlpPolicy`.
     """
 
     bytes_per_weight: ClassVar = 14  # Half of the weights are targets, which no optimiser steps.
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
+    earlier_defaults: ClassVar = {"target_entropy": None, "pessimism": 1.0, "policy_delay": 1, "recent_fraction": 1.0}
     default_timesteps = 50_000
     default_steps_per_env = 1000
 
     learning_rate: Rate = setting(default=FALLING_RATE, doc="Of the actor and the critics.")  # type: ignore[assignment]
+    policy_delay: Count = setting(default=2, doc="Steps of the critics for each step of the actor.")
     target_update_interval: Count | None = setting(
-        default=None, doc="Gradient steps between updates of the targets. None means 100, or 1 if `tau` is below 1."
+        default=None, doc="Gradient steps between updates of the targets. None means 1, or 100 if `tau` is 1."
     )
-    tau: PositiveFraction = setting(default=1.0, doc="The share of the way that the targets move. 1 copies.")
+    tau: PositiveFraction = setting(
+        default=auto("0.02, or 1 if target_update_interval is above 1", _tau),
+        doc="The share of the way that the targets move. 1 copies.",
+    )
+    pessimism: NonNegative = setting(
+        default=auto("0.5 up to 6 actions, rising to 1.5 at 8", _pessimism),
+        doc="The value that counts is the critics' mean at 0, their lowest at 1, and lower still beyond that.",
+    )
     stochastic_actor: Flag = setting(
-        default=False, fixed=True, doc="Train a Gaussian actor through its reparametrised sample, which is SVG(0)."
+        default=True, fixed=True, doc="Train a Gaussian actor through its reparametrised sample, which is SVG(0)."
+    )
+    target_entropy: Entropy | None = setting(
+        default=auto("that of σ = 0.15 in each action", _target_entropy),
+        doc="What a stochastic actor's entropy is held at, on a scale of −1 to 1. None gives it no bonus.",
     )
     noise_std: Rate = setting(
-        default=0.1, doc="Exploration noise without `action_noise`, as a share of half of each action's range."
+        default=auto("0, or 0.1 for a deterministic actor", lambda model: 0.0 if model.stochastic_actor else 0.1),
+        doc="Added exploration noise without `action_noise`, as a share of half of each action's range.",
     )
     saturation_penalty: NonNegative = setting(
         default=0.1, doc="How hard an action at a bound is pulled back, relative to the size of ∂Q/∂a."
@@ -64,6 +96,7 @@ class PathwisePG(ReplayAlgorithm):
     policy_defaults: dict[str, Any] = state(saved=True)
     """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
 
+    _log_temperature: float = state(math.log(0.1), saved=True)
     _extreme_rewards: Extremes = state((), saved=True)
     _observed_steps: int = state(0, saved=True)
 
@@ -75,40 +108,56 @@ class PathwisePG(ReplayAlgorithm):
 
     def explore(self, observations: Observations) -> np.ndarray:
         actions = to_numpy(self._actions(self.policy.networks(checked=False).actor.evaluate(observations)).values)
-        if self.action_noise is not None:
+        if self.action_noise is not None or not (std := self.value_of(self.noise_std)):
             return actions
-        return actions + self.rng.normal(0, self.value_of(self.noise_std), actions.shape)
+        return actions + self.rng.normal(0, std, actions.shape)
 
     def update(self, networks: Networks, batch: Transitions) -> Stats:
-        """One step of the critics, and one of the actor. Both losses are in the critic's unit."""
+        """One step of the critics, and one of the actor if it is due. Both losses are in the critic's unit."""
         S, n, unit = batch.observations, len(batch.actions), float(self.critic.unit)
 
         # Each critic steps down the mean of (Q(s, a) − y)².
         y, Q = self._targets(networks, batch), networks.learning_critic.linearize((S, batch.actions))
         δ = Q.outputs - y
         networks.descent(self.critic.optimizer, networks.learning_critic).step(Q.gradient(δ * (2 / n / unit**2)))
+        stats = {"critic_loss": root_mean_square(δ) ** 2}
+        if self._n_updates % self.policy_delay:
+            return stats
 
-        # The actor steps up the mean of min Q(s, π(s)), with the critics held fixed.
+        # The actor steps up the mean of Q(s, π(s)) + α·entropy, with the critics held fixed.
         π = networks.learning_actor.linearize(S)
         a = self._actions(π.outputs)
         Q = networks.critic.linearize((S, a.values))
-        lowest = Q.outputs.argmin(1)[:, None] == like(np.arange(Q.outputs.shape[1]), y)
-        dQ_da = Q.action_gradient(lowest)
-        steepness = root_mean_square(dQ_da)
-        ascent = a.pull_back(dQ_da, self.saturation_penalty * steepness)
+        weights = critic_weights(Q.outputs, self.pessimism)
+        dQ_da = Q.action_gradient(weights)
+        steepness, α = root_mean_square(dQ_da), 0.0
+        if self.stochastic_actor:
+            α = steepness * self._temperature(a, stats)
+        ascent = a.pull_back(dQ_da, self.saturation_penalty * steepness, α)
         networks.descent(self.actor.optimizer, networks.learning_actor).step(π.gradient(ascent * (-1 / n / unit)))
 
-        q_mean = float(Q.outputs[lowest].sum()) / n
-        return {
-            "critic_loss": root_mean_square(δ) ** 2, "q_mean": q_mean, "actor_loss": -q_mean, "dq_da": steepness,
-            "saturated_share": a.saturated_share(),
-        }  # fmt: skip
+        q_mean = dot(weights, Q.outputs) / n
+        stats["saturated_share"] = a.saturated_share()
+        return stats | {"q_mean": q_mean, "actor_loss": -q_mean, "dq_da": steepness}
 
     def _targets(self, networks: Networks, batch: Transitions) -> Array:
-        """y = r + γ·min Q̂(s′, π̂(s′))."""
+        """y = r + γ·Q̂(s′, π̂(s′)). Of several critics, the lower count for more."""
         next_actions = self._actions(networks.actor_target(batch.next_observations))
         next_Q = networks.critic_target((batch.next_observations, next_actions.values))
-        return batch.rewards + batch.discounts * namespace(next_Q).amin(next_Q, 1)[:, None]
+        if next_Q.shape[1] > 1:
+            next_Q = (critic_weights(next_Q, self.pessimism) * next_Q).sum(1)[:, None]
+        return batch.rewards + batch.discounts * next_Q
+
+    def _temperature(self, actions: Actions, stats: Stats) -> float:
+        """α over the size of ∂Q/∂a, so that it suits rewards of any scale. It rises while the entropy is too low."""
+        size = actions.values.shape[1]
+        stats["std"], stats["entropy"] = math.exp(actions.log_std.mean()), size * actions.entropy()
+        if self.target_entropy is None:
+            return 0.0
+        temperature, (low, high) = math.exp(self._log_temperature), LOG_TEMPERATURES
+        change = TEMPERATURE_RATE * (self.target_entropy - stats["entropy"]) / size
+        self._log_temperature, stats["temperature"] = min(max(self._log_temperature + change, low), high), temperature
+        return temperature
 
     def _actions(self, outputs: Array) -> Actions:
         if not self.stochastic_actor:
@@ -118,20 +167,18 @@ class PathwisePG(ReplayAlgorithm):
         )
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
-        networks, stats = self.policy.networks(), {}
-        interval = self._target_interval()
+        networks, interval = self.policy.networks(), self._target_interval()
+        stats: Stats = {}
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
         if self._n_updates == 0:
             self._adapt_units(networks)
         for batch in self.batches(gradient_steps, batch_size or self.batch_size):
-            stats = self.update(networks, batch)
+            stats |= self.update(networks, batch)
             self._n_updates += 1
             if self._n_updates % interval == 0:
                 networks.follow(self.policy.target_pairs, self.tau)  # Q̂ ← Q and π̂ ← π
                 if self._n_updates % UNITS_INTERVAL < interval:
                     self._adapt_units(networks)
-        if self.stochastic_actor:
-            stats["std"] = float(self.actor.log_std.detach().exp().mean())
         self._log_stats(stats)
 
     def _target_interval(self) -> int:
@@ -156,25 +203,25 @@ class PathwisePG(ReplayAlgorithm):
             self.policy.follow_observations(networks.actor.own(observations))
 
     def _follow_values(self, networks: Networks) -> None:
-        """If the first rewards lie far from 0, Q is also centred, a little on the high side."""
-        stored = self.replay_buffer.rewards[: self.replay_buffer.size()]
-        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), stored.ravel())
+        """Q is centred only if the first rewards lie very far from 0. Starting high draws the actor to its errors."""
+        buffer, filled = self.replay_buffer, slice(self.replay_buffer.size())
+        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), buffer.rewards[filled].ravel())
         batch, shift = self.sample(4 * self.batch_size), 0.0
         y, Q = self._targets(networks, batch), networks.critic((batch.observations, batch.actions))
-        rewards, discounts = batch.rewards.ravel(), precise(batch.discounts)
-        if not self.critic.n_batches and has_free_level(discounts == 0, self.gamma) and is_off_centre(rewards):
-            shift = (float((y - Q).mean()) + mean_and_spread(rewards)[1]) / (1 - float(discounts.mean()))
+        discounts = precise(batch.discounts)
+        if not self.critic.n_batches and has_free_level(buffer.dones[filled] > buffer.timeouts[filled], self.gamma):
+            # Only sums of one length can be compared.
+            level, spread = mean_and_spread(batch.rewards[discounts == discounts.min()])
+            if level > MOST_OPTIMISM * spread or level < -MOST_OPTIMISM * spread < 0:
+                shift = float((y - Q).mean()) / (1 - float(discounts.mean()))
         y, Q = precise(y) + shift * discounts, precise(Q) + shift
         size = math.hypot(root_mean_square(y - y.mean()), root_mean_square(y - Q), 1e-5 * shift)
         for critic in (self.critic, self.critic_target):
             critic.follow_size(size, shift)
 
-    def sample(self, batch_size: int) -> Transitions:
-        """A lone huge reward is clipped, since it would swamp the critic each time that it is drawn."""
-        batch, (low, high) = super().sample(batch_size), reward_bounds(self._extreme_rewards)
-        if getattr(self._vec_normalize_env, "norm_reward", False):  # That clips them itself.
-            return batch
-        return batch._replace(rewards=batch.rewards.clip(min(low, self.n_steps * low), max(high, self.n_steps * high)))
+    def _reward_bounds(self) -> tuple[float, float]:
+        """A lone huge reward would swamp the critic each time that it is drawn. `VecNormalize` clips them itself."""
+        return reward_bounds(() if getattr(self._vec_normalize_env, "norm_reward", False) else self._extreme_rewards)
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         if policy_name in WITH_MEMORY:
@@ -185,7 +232,10 @@ class PathwisePG(ReplayAlgorithm):
         return super()._get_policy_from_name(policy_name)
 
     def _choose_defaults(self) -> None:
-        self.policy_defaults = {"net_arch": [64, 64], "n_critics": 2, "layer_norm": True, "standardize": True}
+        self.policy_defaults = {
+            "net_arch": [128, 128], "activation_fn": nn.SiLU, "n_critics": 2, "layer_norm": True,
+            "actor_layer_norm": True, "state_dependent_std": True, "standardize": True, "damp_sparse": True,
+        }  # fmt: skip
         if "optimizer_class" not in (self.policy_kwargs or {}):
             self.policy_defaults["optimizer_kwargs"] = {"fused": True}
 

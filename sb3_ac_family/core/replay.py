@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family import checks
 from sb3_ac_family.adapters.step import Step, with_last
-from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag
+from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag, Frequency, PositiveFraction
 from sb3_ac_family.core import replay_files
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.declarations import auto, setting, state, unused
@@ -40,16 +40,24 @@ BATCHES_IN_A_DRAW = 10
 LONGEST_TRAJECTORY = 1024
 EVERY_STEP = checks.frequency("train_freq", 1)
 MANY_ENVS = 16
-WARM_UP_STEPS = 1000
+ROLLOUT_STEPS = 8
+WARM_UP_SHARE, SHORTEST_WARM_UP = 1 / 8, 200
+
+
+def _train_freq(model: Any) -> int:
+    """Updates cost less in a row. A `gradient_steps` that the user gives counts for each step, as it does in SB3."""
+    return max(ROLLOUT_STEPS // model.n_envs, 1) if "gradient_steps" in model._automatic else 1
 
 
 def _gradient_steps(model: Any) -> int:
     return -1 if model.n_envs <= MANY_ENVS else MANY_ENVS * checks.frequency("train_freq", model.train_freq).frequency
 
 
-def _learning_starts(model: Any) -> int:
-    """With too few warm-up steps the actor exploits an inaccurate critic, and fills the buffer with poor data."""
-    return WARM_UP_STEPS * min(spaces.flatdim(model.action_space), 10)
+def _n_steps(model: Any) -> int:
+    """The noise of each later action adds to a return, so returns are shorter where there are many."""
+    if model.replay_buffer_class or model.optimize_memory_usage:
+        return 1
+    return min(max(round(16 / spaces.flatdim(model.action_space)), 1), 5)
 
 
 class ReplayAlgorithm(OffPolicy):
@@ -64,14 +72,22 @@ class ReplayAlgorithm(OffPolicy):
         doc="Transitions in one gradient step.",
     )
     learning_starts: CountOrZero = setting(
-        default=auto("1,000 for each action, up to 10,000", _learning_starts),
-        doc="Transitions before training starts. A new model draws their actions uniformly.",
+        default=auto("5,000, or an eighth of a smaller budget", lambda _: 5000),
+        doc="Transitions before training starts. A new model draws their actions at random.",
     )
+    train_freq: Frequency = auto("8 / n_envs, or 1 if gradient_steps is given", _train_freq)
     gradient_steps: CountOrAll = setting(
         default=auto("-1, or 16 a step for more than 16 envs", _gradient_steps),
         doc="After each rollout. -1 means one for each transition collected.",
     )
-    n_steps: Count = setting(default=1, fixed=True, doc="Rewards summed before the target bootstraps.")
+    n_steps: Count = setting(
+        default=auto("16 / the number of actions, from 1 to 5", _n_steps),
+        fixed=True,
+        doc="Rewards summed before the target of a recent transition bootstraps.",
+    )
+    recent_fraction: PositiveFraction = setting(
+        default=0.15, doc="The newest share of the buffer, which gives half of each batch. With 1, all count alike."
+    )
     buffer_size: Count = setting(default=1_000_000, fixed=True, doc="Transitions kept.")
     replay_buffer_class: type[ReplayBuffer] | None = setting(
         default=None, fixed=True, doc="Such as SB3's `HerReplayBuffer`."
@@ -83,6 +99,7 @@ class ReplayAlgorithm(OffPolicy):
 
     policy: MlpPolicy = state()
     _normalization: Normalization | None = state(None, copied=False)
+    _held_actions: np.ndarray | None = state(None, resumed=True)
     _queues: TransitionQueues | None = state(None, resumed=True)
 
     @abstractmethod
@@ -107,11 +124,10 @@ class ReplayAlgorithm(OffPolicy):
     def _check_combination(self) -> None:
         if self.train_freq.unit is TrainFrequencyUnit.EPISODE and self.n_envs > 1:  # type: ignore[union-attr]
             raise ValueError(f"train_freq in episodes needs one env, got {self.n_envs}. Count it in steps.")
-        has_parts = isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
-        if self.n_steps > 1 and (has_parts or self.replay_buffer_class or self.optimize_memory_usage):
+        if self.n_steps > 1 and (self.replay_buffer_class or self.optimize_memory_usage):
             raise ValueError(
-                f"n_steps={self.n_steps} uses SB3's NStepReplayBuffer, which takes no Dict or Tuple observations, "
-                "replay_buffer_class or optimize_memory_usage. Use n_steps=1, or gymnasium.wrappers.FlattenObservation."
+                f"n_steps={self.n_steps} needs the default buffer, with no replay_buffer_class or "
+                "optimize_memory_usage. Use n_steps=1."
             )
         noise = self.action_noise
         if not (noise is None or isinstance(noise, ActionNoise)):
@@ -123,11 +139,16 @@ class ReplayAlgorithm(OffPolicy):
         vars(self)["action_noise"] = noise
 
     def _build(self) -> None:
+        self._choose_train_freq()  # `load` may have been given `gradient_steps`.
         choices = np.zeros((self.n_envs, spaces.flatdim(self.action_space)))
         self.trajectory = Trajectory(zeros(self.policy.observation_space, self.n_envs), choices)
         if not hasattr(self, "format_version"):  # A new model needs the buffer, so wrong arguments may show at once.
             self._check_combination()
             self.replay_buffer.size()
+
+    def _choose_train_freq(self) -> None:
+        if "train_freq" in self._automatic:
+            vars(self)["train_freq"] = checks.frequency("train_freq", _train_freq(self))
 
     # The buffer
 
@@ -145,7 +166,7 @@ class ReplayAlgorithm(OffPolicy):
     def _new_buffer(self) -> ReplayBuffer:
         space, options = self.policy.observation_space, dict(self.replay_buffer_kwargs or {})
         kind = self.replay_buffer_class or (DictReplayBuffer if isinstance(space, spaces.Dict) else ReplayBuffer)
-        if self.n_steps > 1:
+        if self.n_steps > 1 and kind is ReplayBuffer:
             kind, options = NStepReplayBuffer, options | {"n_steps": self.n_steps}
         if issubclass(kind, NStepReplayBuffer):
             options.setdefault("gamma", self.gamma)
@@ -163,6 +184,7 @@ class ReplayAlgorithm(OffPolicy):
 
     def _on_setting_changed(self, name: str) -> None:
         super()._on_setting_changed(name)
+        self._choose_train_freq()
         if name == "gamma" and isinstance(buffer := vars(self).get("replay_buffer"), NStepReplayBuffer):
             buffer.gamma = self.gamma
 
@@ -188,14 +210,25 @@ class ReplayAlgorithm(OffPolicy):
 
     def sample(self, batch_size: int) -> replay.Transitions:
         """Transitions from the buffer, in the networks' kind of array."""
-        if not replay.can_sample(self.replay_buffer):
+        buffer, normalizer, bounds = self.replay_buffer, self._normalizer(), self._reward_bounds()
+        if not replay.can_sample(buffer):
             raise ValueError("The replay buffer has nothing to train on yet: call learn or load_replay_buffer first")
-        batch = replay.sample(self.replay_buffer, batch_size, self.gamma, self._normalizer(), self.rng)
+        if replay.is_indexed_here(buffer, self.recent_fraction):
+            batch = replay.draw(
+                buffer, batch_size, self.rng, gamma=self.gamma, n_steps=getattr(buffer, "n_steps", self.n_steps),
+                recent_fraction=self.recent_fraction, normalizer=normalizer, bounds=bounds,
+            )  # fmt: skip
+        else:
+            batch = replay.sample(buffer, batch_size, self.gamma, normalizer, bounds)
         networks = self.policy.networks(checked=False)
         return batch if networks.in_numpy else replay.Transitions(*networks.actor.own(tuple(batch)))
 
+    @abstractmethod
+    def _reward_bounds(self) -> tuple[float, float]:
+        """What rewards are clipped to as they are sampled."""
+
     def batches(self, count: int, batch_size: int) -> Iterator[replay.Transitions]:
-        """Several are drawn at once, since a draw from SB3's buffers costs much the same whatever its size."""
+        """Several are drawn at once, since a draw costs much the same whatever its size."""
         for done in range(0, count, BATCHES_IN_A_DRAW):
             n_batches = min(count - done, BATCHES_IN_A_DRAW)
             yield from replay.deal(self.sample(n_batches * batch_size), n_batches)
@@ -232,13 +265,14 @@ class ReplayAlgorithm(OffPolicy):
 
     def _warm_up(self) -> float:
         """`learning_starts`, but its default must not swallow a small budget."""
-        is_default = "learning_starts" in self._automatic
-        return min(self.learning_starts, max(self._total_timesteps / 10, WARM_UP_STEPS) if is_default else np.inf)
+        if "learning_starts" not in self._automatic:
+            return self.learning_starts
+        return min(self.learning_starts, max(WARM_UP_SHARE * self._total_timesteps, SHORTEST_WARM_UP))
 
     def _is_warming_up(self, learning_starts: int) -> bool:
         """A short `learn` shortens the default warm-up. Later calls act at random until the run has had its share."""
         if "learning_starts" in self._automatic and self._horizon.least_length:
-            warm_up = min(self.learning_starts, self._horizon.length(self._total_timesteps) / 10)
+            warm_up = min(self.learning_starts, WARM_UP_SHARE * self._horizon.length(self._total_timesteps))
             if self._horizon.earlier_steps + self.num_timesteps <= warm_up:
                 return True
         return self._n_updates == 0 and self.num_timesteps <= learning_starts
@@ -273,9 +307,9 @@ class ReplayAlgorithm(OffPolicy):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The actions for the env, and the same in [−1, 1]. They are uniform until there is something to act on."""
+        """The actions for the env, and the same in [−1, 1]. They are random until there is something to act on."""
         if self._is_warming_up(learning_starts):
-            actions = self.rng.uniform(-1, 1, (n_envs, spaces.flatdim(self.action_space)))
+            actions = self._warm_up_actions(n_envs)
         else:
             actions = self.explore(self.policy.encode(self._last_obs))
         if action_noise is not None:
@@ -283,6 +317,19 @@ class ReplayAlgorithm(OffPolicy):
             actions = actions + (noise.reshape(n_envs, -1) if noise.size == actions.size else noise)
         actions = np.minimum(np.maximum(actions, -1), 1)
         return self.policy.action_codec.decode(actions), actions
+
+    def _warm_up_actions(self, n_envs: int) -> np.ndarray:
+        """Uniform draws. The noise of many actions adds up and throws a body over, so their range is smaller.
+
+        That of a single action cancels out and leads nowhere, so it is held for ten steps on average.
+        Two or three are held for less.
+        """
+        size = spaces.flatdim(self.action_space)
+        actions = self.rng.uniform(-1, 1, (n_envs, size)) * min(2 / size, 1) ** 0.5
+        if self._held_actions is not None and self._held_actions.shape == actions.shape:
+            actions = np.where(self.rng.random(actions.shape) < size**2 / 10, actions, self._held_actions)
+        self._held_actions = actions
+        return actions
 
     def _after_step(self, step: Step) -> None:
         steps, row, buffer = self.trajectory, self.trajectory.pos - 1, self.replay_buffer

@@ -12,6 +12,9 @@ from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.maths.arrays import Array, map_arrays, merge_envs, take, written
 from sb3_ac_family.spaces.observations import Observations
 
+FEWEST_RECENT = 500
+"""At least so many transitions count as recent."""
+
 
 class Transitions(NamedTuple):
     observations: Observations
@@ -34,29 +37,67 @@ def make_room(buffer: ReplayBuffer, observations: Observations) -> None:
         setattr(buffer, name, widened)
 
 
-def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, rng: np.random.Generator) -> Transitions:
-    """Draw a batch. The buffer holds raw observations and rewards, which `normalizer` scales as it does now."""
-    plain = type(buffer) is ReplayBuffer and not buffer.optimize_memory_usage and "sample" not in vars(buffer)
-    if plain and normalizer is None:  # Straight from its arrays, which is several times faster than through tensors.
-        rows = (rng.random(size) * (buffer.size() * buffer.n_envs)).astype(np.intp)
-        observations, actions, next_observations = (
-            array.reshape(-1, *array.shape[2:]).take(rows, axis=0)
-            for array in (buffer.observations, buffer.actions, buffer.next_observations)
-        )
-        rows = rows[:, None]
-        terminated = buffer.dones.take(rows) > buffer.timeouts.take(rows)
-        return Transitions(
-            observations, actions, buffer.rewards.take(rows), np.float32(gamma) * ~terminated, next_observations
-        )
+def is_indexed_here(buffer: ReplayBuffer, recent_fraction: float) -> bool:
+    """Whether `draw` takes the place of the buffer's own `sample`, which knows no recent steps and is slower."""
+    kinds = (ReplayBuffer, DictReplayBuffer, *[NStepReplayBuffer] * (recent_fraction < 1))
+    return type(buffer) in kinds and not buffer.optimize_memory_usage and "sample" not in vars(buffer)
+
+
+def draw(
+    buffer: ReplayBuffer,
+    size: int,
+    rng: np.random.Generator,
+    *,
+    gamma: float,
+    n_steps: int,
+    recent_fraction: float,
+    normalizer: Any,
+    bounds: tuple[float, float],
+) -> Transitions:
+    """A batch with about half of its rows from the newest `recent_fraction` of the buffer, and the rest from all of it.
+
+    A recent transition sums up to `n_steps` rewards. An older one has its own alone, since the actions that followed
+    it are not those that the policy would take now. `normalizer` scales what the buffer holds raw, as it does now.
+    Each reward is then clipped to the `bounds`.
+    """
+    n_envs, count = buffer.n_envs, buffer.size() * buffer.n_envs
+    n_recent = min(max(int(recent_fraction * count), FEWEST_RECENT, n_steps * n_envs), count)
+    spans = count if n_recent == count else np.where(rng.random(size) < 0.5, n_recent, count)
+    ages = (rng.random(size) * spans).astype(np.intp)
+    first = last = buffer.pos * n_envs - 1 - ages  # A negative index counts from the end of a buffer that is full.
+
+    def rewards(rows: np.ndarray) -> np.ndarray:
+        raw = buffer.rewards.take(rows)
+        scaled = normalizer.normalize_reward(raw).astype(np.float32) if normalizer else raw
+        return np.minimum(np.maximum(scaled, bounds[0]), bounds[1])
+
+    def rows_of(stored: Any, rows: np.ndarray) -> Any:
+        return map_arrays(lambda part: part.reshape(-1, *part.shape[2:]).take(rows, axis=0), stored)
+
+    returns, discounts = rewards(first), np.full(size, gamma, np.float32)
+    for step in range(1, n_steps):
+        goes_on = (ages < n_recent) & (ages >= step * n_envs) & (buffer.dones.take(last) == 0)
+        last = last + n_envs * goes_on
+        returns += goes_on * discounts * rewards(last)
+        discounts = np.where(goes_on, discounts * np.float32(gamma), discounts)
+    discounts *= buffer.dones.take(last) <= buffer.timeouts.take(last)
+    starts, ends = rows_of(buffer.observations, first), rows_of(buffer.next_observations, last)
+    if normalizer:
+        starts, ends = normalizer.normalize_obs(starts), normalizer.normalize_obs(ends)
+    return Transitions(starts, rows_of(buffer.actions, first), returns[:, None], discounts[:, None], ends)
+
+
+def sample(buffer: ReplayBuffer, size: int, gamma: float, normalizer: Any, bounds: tuple[float, float]) -> Transitions:
+    """A batch from the buffer's own `sample`. That has summed its rewards already, so only the sums can be clipped."""
 
     def read(tensors: Any) -> Any:
         return map_arrays(lambda tensor: tensor.cpu().numpy(), tensors)
 
     drawn = buffer.sample(size, env=normalizer)
     discounts = (gamma if drawn.discounts is None else read(drawn.discounts)) * (1 - read(drawn.dones))
-    return Transitions(
-        read(drawn.observations), read(drawn.actions), read(drawn.rewards), discounts, read(drawn.next_observations)
-    )
+    (low, high), n_steps = bounds, getattr(buffer, "n_steps", 1)
+    returns = read(drawn.rewards).clip(min(low, n_steps * low), max(high, n_steps * high))
+    return Transitions(read(drawn.observations), read(drawn.actions), returns, discounts, read(drawn.next_observations))
 
 
 def newest(buffer: ReplayBuffer, stored: Any, count: int) -> Any:

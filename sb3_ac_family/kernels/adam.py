@@ -1,4 +1,4 @@
-"""Adam's step (Kingma and Ba, 2015), as torch takes it."""
+"""Adam's step (Kingma and Ba, 2015), as torch takes it, and the step of a target network."""
 
 import math
 
@@ -40,3 +40,17 @@ def adam_step(
             m[i], v[i] = mean, square
             θ[i] -= length * mean / (math.sqrt(square) + floor)
         first += size
+
+
+@kernel(numba.int64[:, ::1], numba.float32)
+def follow(pairs: np.ndarray, tau: float) -> None:
+    """A row has the addresses of a target and a live tensor, their size, and 1 to move by `tau` or 0 to copy."""
+    for index in range(len(pairs)):
+        size = pairs[index, 2]
+        target, live = vector_at(pairs[index, 0], size), vector_at(pairs[index, 1], size)
+        if pairs[index, 3] and tau < 1:
+            for i in range(size):
+                target[i] += tau * (live[i] - target[i])
+        else:
+            for i in range(size):
+                target[i] = live[i]

@@ -147,6 +147,20 @@ def forward(table: np.ndarray, x: np.ndarray, work: np.ndarray, outputs: np.ndar
     run_layers(table, x, work, outputs)
 
 
+@kernel(Given, Given)
+def side_by_side(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """NumPy's `concatenate` is slow on short rows."""
+    if len(left) != len(right):
+        raise ValueError("There must be one action for each observation")
+    joined = np.empty((len(left), left.shape[1] + right.shape[1]), np.float32)
+    for row in range(len(left)):
+        for column in range(left.shape[1]):
+            joined[row, column] = left[row, column]
+        for column in range(right.shape[1]):
+            joined[row, left.shape[1] + column] = right[row, column]
+    return joined
+
+
 @helper
 def _add_rows(dy: np.ndarray, first: int, gradients: np.ndarray, offset: int) -> None:
     """Write the columns of dy from `first` on at `offset`: summed, if `gradients` has one row."""

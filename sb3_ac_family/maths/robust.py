@@ -32,6 +32,16 @@ def typical_deviation(deviations: Array) -> Array:
     return sizes[middle, xp.arange(sizes.shape[1], device=sizes.device)]
 
 
+def sparse_spread(x: Array) -> Array:
+    """For each column, the least spread that it should count as having. That is 0 unless a third of it is one value.
+
+    Divided by their own small spreads, many such inputs would drown the others. These give them a size of 2 together.
+    """
+    ordered, third = in_order(x), max(len(x) // 3, 1)
+    is_sparse = (ordered[third:] == ordered[:-third]).any(0)
+    return is_sparse * typical_deviation(ordered - ordered[len(x) // 2]) * math.sqrt(is_sparse.sum()) / 2
+
+
 def with_extremes(known: Extremes, rewards: Array) -> Extremes:
     """`known`, after a flat batch of rewards."""
     if len(known) == 2 * RECURRENCES:

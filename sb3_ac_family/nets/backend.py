@@ -20,7 +20,7 @@ from torch import nn
 from sb3_ac_family.maths.arrays import on_device
 from sb3_ac_family.nets.columns import Columns, numpy_features
 from sb3_ac_family.nets.compiled import CompiledNetwork, with_actions
-from sb3_ac_family.nets.descent import Descent
+from sb3_ac_family.nets.descent import Descent, Followers
 from sb3_ac_family.nets.in_torch import TorchNetwork
 from sb3_ac_family.nets.layers import compiled_layers
 from sb3_ac_family.nets.lstm import CompiledLstmNetwork, Memory, Recurrence
@@ -78,7 +78,7 @@ class Networks:
         self._fingerprint = self._take_fingerprint()
         self._descents: dict[tuple, Descent] = {}
         self._parts: dict[tuple, Network] = {}
-        self._followers: list[tuple[Any, Any, bool]] = []
+        self._followers: Followers | None = None
         self.batch_norms = [module for module in self._modules if vars(module).get("track_running_stats")]
 
         fast = _all_compiled(plans, space) if as_planned and self._is_plain() else None
@@ -112,15 +112,9 @@ class Networks:
         return self._parts[network, other]
 
     def follow(self, pairs: Callable[[], list[tuple[th.Tensor, th.Tensor]]], tau: float) -> None:
-        """θ̂ ← θ̂ + τ(θ − θ̂) for the `pairs()` of a target and a live tensor. Statistics are copied whole."""
-        if not self._followers:
-            view = (lambda tensor: tensor.detach().numpy()) if self.in_numpy else th.Tensor.detach
-            self._followers = [(view(old), view(new), isinstance(new, nn.Parameter)) for old, new in pairs()]
-        for target, live, is_weight in self._followers:
-            if is_weight and tau < 1:
-                target += tau * (live - target)
-            else:
-                target[...] = live
+        """Move each target of `pairs()` toward its live tensor."""
+        self._followers = self._followers or Followers(pairs(), self.in_numpy)
+        self._followers.step(tau)
 
     def _take_fingerprint(self) -> tuple:
         return (

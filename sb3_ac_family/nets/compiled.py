@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_ac_family.kernels.layers import side_by_side
 from sb3_ac_family.maths.arrays import map_arrays, to_numpy
 from sb3_ac_family.nets.features import Features
 from sb3_ac_family.nets.layers import Layer, Layers
@@ -96,4 +97,4 @@ class JointLinearization(Linearization):
 
 def with_actions(features: Features) -> Callable[[tuple[Any, np.ndarray]], np.ndarray]:
     """The features of (observations, actions): those of the observations, and then the actions themselves."""
-    return lambda pairs: np.ascontiguousarray(np.concatenate([features(pairs[0]), pairs[1]], axis=1, dtype=np.float32))
+    return lambda pairs: side_by_side(features(pairs[0]), np.ascontiguousarray(pairs[1], np.float32))

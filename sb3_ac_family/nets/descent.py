@@ -1,4 +1,4 @@
-"""Handing gradients, as flat vectors, to a torch optimiser."""
+"""Moving weights: down flat gradients, by a torch optimiser, and toward another network's."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ac_family.kernels.adam import adam_step
+from sb3_ac_family.kernels.adam import adam_step, follow
 from sb3_ac_family.maths.arrays import Array, like, namespace, norm
 from sb3_ac_family.nets.network import Network
 
@@ -125,6 +125,31 @@ class CompiledAdam:
             raise ValueError(f"The gradient has the shape {gradient.shape}, and the weights {self._mean.shape}")
         settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], factor, rate_factor, n_scaled)
         adam_step(self._weights, gradient, self._counts, self._mean, self._square, *settings)
+
+
+class Followers:
+    """θ̂ ← θ̂ + τ(θ − θ̂) for pairs of a target and a live tensor. Statistics are copied whole."""
+
+    def __init__(self, pairs: list[tuple[th.Tensor, th.Tensor]], may_compile: bool) -> None:
+        self._pairs = [(old.detach(), new.detach(), isinstance(new, th.nn.Parameter)) for old, new in pairs]
+        self._table = None
+        if may_compile and all(
+            old.shape == new.shape
+            and old.dtype == new.dtype == th.float32
+            and old.is_contiguous()
+            and new.is_contiguous()
+            for old, new in pairs
+        ):
+            self._table = np.array(
+                [(old.data_ptr(), new.data_ptr(), old.numel(), flag) for old, new, flag in self._pairs]
+            )
+
+    def step(self, tau: float) -> None:
+        if self._table is not None:
+            follow(self._table, tau)
+            return
+        for target, live, is_weight in self._pairs:
+            target.copy_(target + tau * (live - target) if is_weight and tau < 1 else live)
 
 
 def _is_plain_adam(optimizer: Any) -> bool:

@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, precise
-from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, typical_deviation
+from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, sparse_spread, typical_deviation
 from sb3_ac_family.spaces.flat import PRESENT, sets_of
 
 KNEE, BOUND = 4.0, 16.0
@@ -69,7 +69,7 @@ class Standardize(nn.Module):
         y = ((precise(x) - self.origin if self.wide else x).float() - self.mean) * self.inverse_std
         return th.where(self.n_batches > 0, compressed(y, self.limits[0], self.limits[1]), y)
 
-    def observe(self, batch: Array, share: float = 1.0) -> tuple[Array, Array]:
+    def observe(self, batch: Array, share: float = 1.0, damps_sparse: bool = False) -> tuple[Array, Array]:
         """Average a batch into the statistics, with a `share` of its usual weight.
 
         A plain average, since forgetting would let the spread of an input that rarely changes fall toward 0. A task
@@ -107,7 +107,8 @@ class Standardize(nn.Module):
         weight = xp.where(count > 1, share * counts / count.clip(1), 1.0)
         shift = weight * middle
         variance = (1 - weight) * (old_std**2 + shift**2) + weight * ((counted - shift) ** 2).mean(0)
-        self._set_statistics(old_centre + shift, xp.sqrt(variance))
+        std = xp.maximum(xp.sqrt(variance), sparse_spread(x)) if damps_sparse else xp.sqrt(variance)
+        self._set_statistics(old_centre + shift, std)
         self.history.copy_(th.as_tensor(xp.stack([count, misfits * stays, median - shift])))
 
         centre, inverse = self._statistics(x)
@@ -174,7 +175,7 @@ class Standardized(BaseFeaturesExtractor):
             return observations if self.keys else preprocessed
         return preprocessed | {key: observations[key] for key in self.keys}
 
-    def observe(self, observations: Any, readers: Collection[nn.Module] = (), share: float = 1.0) -> None:
+    def observe(self, observations: Any, readers: Collection[nn.Module] = (), **options: Any) -> None:
         """Move the statistics toward those of a batch, and the layers `readers` so that their outputs stay the same."""
         for key, scaler in zip(self.keys, self.scalers, strict=True):
             batch, first, own = observations if key is None else observations[key], self._first_feature(key), readers
@@ -183,7 +184,7 @@ class Standardized(BaseFeaturesExtractor):
                 own = [self.entity_readers()[key]] if readers else []
             if not len(batch):
                 continue
-            factor, offset = scaler.observe(batch, share)  # type: ignore[operator]
+            factor, offset = scaler.observe(batch, **options)  # type: ignore[operator]
             for layer in own:
                 weight, bias = input_weights(layer)
                 weights = weight.detach()[:, first : first + len(factor)]

@@ -12,7 +12,7 @@ from stable_baselines3.td3 import policies as td3
 from torch import nn
 
 from sb3_ac_family import checks
-from sb3_ac_family.maths.pathwise import Actions
+from sb3_ac_family.maths.pathwise import LOG_STD_RANGE, Actions
 from sb3_ac_family.nets.backend import Plan
 from sb3_ac_family.nets.units import Standardized
 from sb3_ac_family.nets.value_units import ValueUnit
@@ -22,33 +22,51 @@ from sb3_ac_family.spaces.parts import codec_for
 
 
 class Actor(td3.Actor, ReadsObservations):
-    """a = tanh(μ(s)), or tanh(μ(s) + σ·ε) with ε ~ N(0, I) if it has a `log_std`. As in SB3, a is in [−1, 1]."""
+    """a = tanh(μ(s)), or tanh(μ(s) + σ·ε) with ε ~ N(0, I) given a `log_std_init`. As in SB3, a is in [−1, 1].
 
-    def __init__(self, *args: Any, log_std_init: float | None = None, **kwargs: Any) -> None:
+    With `state_dependent_std`, log σ is the second half of what `mu` gives. Otherwise it is the parameter `log_std`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        log_std_init: float | None = None,
+        state_dependent_std: bool = False,
+        layer_norm: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
+        self.log_std_init, self.state_dependent_std, self.layer_norm = log_std_init, state_dependent_std, layer_norm
         del self.mu[-1]  # The tanh comes after the noise.
-        with th.no_grad():
-            for parameter in self.mu[-1].parameters():
-                parameter.mul_(0.1)  # The first actions are near the middle of the range.
-        size = (spaces.flatdim(self.action_space),)
-        self.log_std = None if log_std_init is None else nn.Parameter(th.full(size, float(log_std_init)))
+        last: Any = self.mu[-1]
+        size, self.log_std = last.out_features, None
+        if log_std_init is not None and state_dependent_std:
+            self.mu[-1] = last = nn.Linear(last.in_features, 2 * size)
+        elif log_std_init is not None:
+            self.log_std = nn.Parameter(th.full((size,), float(log_std_init)))
+        for parameter in last.parameters():
+            parameter.detach().mul_(0.1)  # The first actions are near the middle of the range.
+        last.bias.detach()[size:] = log_std_init or 0.0
+        if layer_norm:
+            add_layer_norm(self.mu, before=len(self.mu) - 1)
 
     def unsquashed(self, obs: Any) -> th.Tensor:
         """μ(s), with log σ beside it for a stochastic actor."""
-        mean = self.mu(self.extract_features(obs, self.features_extractor))
-        return mean if self.log_std is None else th.cat([mean, self.log_std.expand_as(mean)], dim=1)
+        outputs = self.mu(self.extract_features(obs, self.features_extractor))
+        return outputs if self.log_std is None else th.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
 
     def forward(self, obs: Any, deterministic: bool = True) -> th.Tensor:
-        if self.log_std is None:
+        if self.log_std_init is None:
             return self.unsquashed(obs).tanh()
         mean, log_std = self.unsquashed(obs).chunk(2, dim=1)
-        return (mean if deterministic else mean + log_std.exp() * th.randn_like(mean)).tanh()
+        return (mean if deterministic else mean + log_std.clip(*LOG_STD_RANGE).exp() * th.randn_like(mean)).tanh()
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         return self(observation, deterministic)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "log_std_init": None if self.log_std is None else 0.0}
+        own = {name: getattr(self, name) for name in ("log_std_init", "state_dependent_std", "layer_norm")}
+        return super()._get_constructor_parameters() | own
 
 
 class Critic(ContinuousCritic, ReadsObservations):
@@ -91,9 +109,12 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
     Args:
         critic_only: The names of parts of the observations that the actor never sees, and `predict` does not need.
         layer_norm: Put LayerNorm, without a gain or a bias, in each hidden layer of the critics.
+        actor_layer_norm: With `layer_norm`, put it in the actor too.
         standardize: Learn in standard units of the observations and of Q.
+        damp_sparse: With `standardize`, scale down the inputs that often have one value, if there are many.
         stochastic: Give the actor Gaussian noise of a learned size, before its tanh.
         log_std_init: The logarithm of that noise's first standard deviation.
+        state_dependent_std: Have the actor compute that size from the observation.
     """
 
     actor: Actor
@@ -108,14 +129,20 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         *args: Any,
         critic_only: Sequence[Any] = (),
         layer_norm: bool = True,
+        actor_layer_norm: bool = False,
         standardize: bool = True,
+        damp_sparse: bool = False,
         stochastic: bool = False,
         log_std_init: float = -1.0,
+        state_dependent_std: bool = False,
         n_critics: int = 1,
         **kwargs: Any,
     ) -> None:
         self.layer_norm = checks.boolean("layer_norm", layer_norm)
+        self.actor_layer_norm = checks.boolean("actor_layer_norm", actor_layer_norm)
+        self.state_dependent_std = checks.boolean("state_dependent_std", state_dependent_std)
         self.standardize = checks.boolean("standardize", standardize)
+        self.damp_sparse = checks.boolean("damp_sparse", damp_sparse)
         self.stochastic = checks.boolean("stochastic", stochastic)
         self.log_std_init = checks.number("a number in [−20, 2]", lambda x: -20 <= x <= 2)("log_std_init", log_std_init)
         kwargs["n_critics"] = checks.positive_int("n_critics", n_critics)
@@ -126,7 +153,12 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         features_extractor = self.make_actors_extractor() if self.observation_codec.optional else features_extractor
         arguments = self._update_features_extractor(self.actor_kwargs, features_extractor)
         arguments["observation_space"] = self.observation_codec.env_space
-        return Actor(**arguments, log_std_init=self.log_std_init if self.stochastic else None)
+        return Actor(
+            **arguments,
+            log_std_init=self.log_std_init if self.stochastic else None,
+            state_dependent_std=self.state_dependent_std,
+            layer_norm=self.layer_norm and self.actor_layer_norm,
+        )
 
     def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Critic:
         arguments = self._update_features_extractor(self.critic_kwargs, features_extractor)
@@ -194,11 +226,14 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         """Average a batch into the statistics of each network."""
         for module in self.modules():
             if isinstance(module, Standardized):
-                module.observe(observations)
+                module.observe(observations, damps_sparse=self.damp_sparse)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("layer_norm", "standardize", "stochastic", "log_std_init")}
-        return super()._get_constructor_parameters() | own
+        own = (
+            "layer_norm", "actor_layer_norm", "standardize", "damp_sparse", "stochastic", "log_std_init",
+            "state_dependent_std",
+        )  # fmt: skip
+        return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
 
 
 class CnnPolicy(MlpPolicy):

@@ -76,12 +76,13 @@ def suggest_a3c(trial: "Trial") -> None:
 
 
 def suggest_pathwise_pg(trial: "Trial") -> None:
-    # n_steps is left out, since Dict observations and HerReplayBuffer allow only 1.
+    # n_steps is left out, since HerReplayBuffer allows only 1. A recent_fraction near 0 shortens returns as well.
     trial.suggest_categorical("gamma", [0.95, 0.98, 0.99, 0.995])
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_categorical("batch_size", [64, 128, 256])
-    trial.suggest_int("target_update_interval", 20, 1000, log=True)
-    trial.suggest_float("noise_std", 0.05, 1.5, log=True)
+    trial.suggest_float("tau", 0.003, 0.1, log=True)
+    trial.suggest_float("pessimism", 0.0, 2.0)
+    trial.suggest_float("recent_fraction", 0.02, 1.0, log=True)
 
 
 def suggest_averaging(trial: "Trial") -> None:

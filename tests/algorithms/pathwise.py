@@ -19,7 +19,7 @@ def probe(**options):
 
 def small(env=None, policy="MlpPolicy", **settings):
     defaults = {"seed": 0, "learning_starts": 16, "batch_size": 16, "buffer_size": 500, "learning_rate": 1e-3}
-    defaults |= {"train_freq": 1, "gradient_steps": -1}
+    defaults |= {"train_freq": 1, "gradient_steps": -1, "n_steps": 1, "policy_delay": 1}
     settings["policy_kwargs"] = {"net_arch": [16, 16]} | settings.get("policy_kwargs", {})
     return PathwisePG(policy, probe() if env is None else env, **defaults | settings)
 

@@ -37,8 +37,8 @@ class LinearQuadratic(gym.Env):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, pytest.param({"stochastic_actor": True, "tau": 0.05, "target_update_interval": 1}, marks=pytest.mark.slow)],
-    ids=["default", "stochastic"],
+    [{}, pytest.param({"stochastic_actor": False, "target_update_interval": 100}, marks=pytest.mark.slow)],
+    ids=["default", "deterministic"],
 )
 def test_the_policy_approaches_the_riccati_solution(options):
     env, gamma = LinearQuadratic(), 0.8
@@ -46,8 +46,7 @@ def test_the_policy_approaches_the_riccati_solution(options):
     cost = solve_discrete_are(a, b, np.eye(2), env.R)
     gain = np.linalg.solve(env.R + b.T @ cost @ b, b.T @ cost @ a)
     settings = {"learning_rate": "lin_0.003", "learning_starts": 500, "train_freq": 10, "noise_std": 0.3, "seed": 0}
-    # The slope of a ReLU critic is a staircase, which by itself leaves an error of about 0.2.
-    settings["policy_kwargs"] = {"activation_fn": th.nn.SiLU}
+    settings["policy_kwargs"] = {"net_arch": [64, 64]}
     model = PathwisePG("MlpPolicy", env, gamma=gamma, **settings | options).learn(3000)
 
     states = np.random.default_rng(0).uniform(-0.8, 0.8, (200, 2))
@@ -66,7 +65,7 @@ def test_actions_do_not_stick_at_a_bound_at_any_scale(size, centre, reward_size)
     space = spaces.Box(centre - size, centre + size, (2,))
     model = PathwisePG("MlpPolicy", Probe(space, WIDE, reward, length=1), train_freq=10, seed=0).learn(1500)
     states = np.random.default_rng(0).uniform(space.low, space.high, (200, 2))
-    errors = (model.predict(states)[0] - best(states)) / np.array([0.01, 100])
+    errors = (model.predict(states, deterministic=True)[0] - best(states)) / np.array([0.01, 100])
     assert np.sqrt(np.mean(errors**2)) < 0.1
     assert model.logger.name_to_value["train/saturated_share"] == 0
 
@@ -74,7 +73,7 @@ def test_actions_do_not_stick_at_a_bound_at_any_scale(size, centre, reward_size)
 @pytest.mark.parametrize(("options", "recovers"), [({}, True), ({"saturation_penalty": 0}, False)])
 def test_an_actor_that_is_stuck_at_a_bound_comes_back(options, recovers):
     env = probe(reward=lambda _, action: -float(action @ action), length=1)
-    model = small(env, learning_rate=0.01, learning_starts=200, train_freq=10, **options)
+    model = small(env, learning_rate=0.01, learning_starts=200, train_freq=10, stochastic_actor=False, **options)
     model.actor.mu[-1].bias.detach().fill_(15)
     actions = model.learn(450).predict(np.zeros(3))[0]
     assert np.abs(actions).max() < 0.5 if recovers else actions.min() > 0.99
@@ -91,7 +90,9 @@ def test_an_actor_that_is_stuck_at_a_bound_comes_back(options, recovers):
 )
 def test_noise_is_relative_to_each_dimensions_range(options, share):
     env = Probe(spaces.Discrete(1), WIDE)
-    model = small(env, learning_starts=400, gradient_steps=0, buffer_size=800, **options).learn(800)
+    model = small(env, learning_starts=400, gradient_steps=0, buffer_size=800, stochastic_actor=False, **options).learn(
+        800
+    )
     standard = (np.array(env.actions) - [0, 200]) / [0.01, 100]
     assert standard[:401].std(0) == pytest.approx([3**-0.5] * 2, rel=0.1), "the warm-up is uniform"
     assert standard[401:].std(0) == pytest.approx([share] * 2, rel=0.12)
@@ -114,15 +115,33 @@ def test_changing_the_unit_leaves_q_as_it_is():
     np.testing.assert_allclose(critic(*inputs)[0].detach(), before, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("n_actions", "expected"), [(1, 1000), (6, 6000), (17, 10_000)])
-def test_the_warm_up_grows_with_the_actions(n_actions, expected):
-    model = PathwisePG("MlpPolicy", Probe(action_space=spaces.Box(-1, 1, (n_actions,))), buffer_size=10)
-    assert model.learning_starts == expected
+@pytest.mark.parametrize(("n_actions", "bound", "held_share"), [(1, 1.0, 0.9), (8, 0.5, 0.0)])
+def test_the_warm_up_holds_a_single_action_and_draws_many_from_a_smaller_range(n_actions, bound, held_share):
+    env = Probe(action_space=spaces.Box(-1, 1, (n_actions,)))
+    small(env, learning_starts=1000, train_freq=100).learn(1000)
+    assert np.abs(env.actions).max() == pytest.approx(bound, rel=0.05)
+    assert np.mean(np.diff(env.actions, axis=0) == 0) == pytest.approx(held_share, abs=0.03)
+
+
+@pytest.mark.parametrize(("level", "length", "first_q"), [(2, -1, 0), (100, -1, 1000), (100, 300, 0)])
+def test_q_is_centred_only_for_rewards_very_far_from_zero_with_no_end_in_the_buffer(level, length, first_q):
+    env = probe(reward=lambda state, _: level + state[0], length=length)
+    model = small(env, gamma=0.9, learning_starts=400, batch_size=4, learning_rate=0).learn(401)
+    assert model.logger.name_to_value["train/q_mean"] == pytest.approx(first_q, rel=0.01)
+
+
+def test_many_sparse_inputs_are_damped_together_and_the_others_left_in_standard_units():
+    rng, policy = np.random.default_rng(0), small(Probe(spaces.Box(-99, 99, (65,)), WIDE)).policy
+    observations = np.float32(np.c_[rng.normal(5, 3, 1000), 7 + 10 * (rng.random((1000, 64)) < 0.02)])
+    policy.follow_observations(observations)
+    features = policy.critic.features_extractor(th.tensor(observations)).numpy()
+    assert features[:, 0].std() == pytest.approx(1, rel=0.01)
+    np.testing.assert_allclose(features[:, 1:], (observations[:, 1:] > 7) * 2 / 64**0.5, atol=1e-6)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{}, {"tau": 0.01}, {"n_steps": 3}, {"stochastic_actor": True}, {"policy_kwargs": {"n_critics": 1}}]
+    "options", [{}, {"tau": 1}, {"n_steps": 1}, {"stochastic_actor": False}, {"policy_kwargs": {"n_critics": 1}}]
 )
 def test_pendulum(options):
     model = PathwisePG("MlpPolicy", "Pendulum-v1", seed=0, **options).learn(10_000)

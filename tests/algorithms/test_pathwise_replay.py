@@ -9,13 +9,15 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import FlattenObservation, TransformObservation, TransformReward
 from stable_baselines3 import DDPG, HerReplayBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ac_family import PathwisePG
-from tests.algorithms.pathwise import STATES, Counter, counters, probe, small
+from sb3_ac_family.maths.arrays import leaves
+from tests.algorithms.pathwise import Counter, counters, probe, small
 from tests.probes import Recorder, same, weights
 
 HER = {"policy": "MultiInputPolicy", "replay_buffer_class": HerReplayBuffer}
@@ -42,7 +44,44 @@ def test_no_n_step_return_crosses_a_reset(n_envs):
     assert assert_returns_stay_in_one_episode(model)[1] == {1, 2, 3}
 
 
-def test_every_transition_is_sampled_equally_often():
+@pytest.mark.parametrize("buffer_size", [5000, 2000], ids=["part full", "wrapped round"])
+def test_recent_transitions_are_half_of_a_batch_and_only_they_have_long_returns(buffer_size):
+    settings = {"n_steps": 3, "recent_fraction": 0.3, "gamma": 0.5, "gradient_steps": 0, "train_freq": 100}
+    model = small(counters(2, length=-1), buffer_size=buffer_size, **settings).learn(3000)
+    batch, kept = assert_returns_stay_in_one_episode(model)[0], min(buffer_size, 3000) // 2
+    ages = 1499 - batch.observations[:, 2]
+    assert kept - 10 < ages.max() < kept
+    assert np.mean(ages < 0.3 * kept) == pytest.approx(0.5 + 0.5 * 0.3, abs=0.03)
+    lengths = np.where(ages < 0.3 * kept, np.minimum(ages + 1, 3), 1)
+    np.testing.assert_array_equal((batch.next_observations - batch.observations)[:, 2], lengths)
+
+
+@pytest.mark.parametrize("ending", ["truncated", "terminated"])
+def test_long_returns_are_sb3s_and_serve_dict_observations_too(ending):
+    def paying_its_time():
+        env = TransformReward(inner := Counter(ending=ending), lambda _: inner.time**2)
+        return TransformObservation(env, lambda state: {"x": state}, spaces.Dict(x=inner.observation_space))
+
+    def distinct(batch):
+        return np.unique(np.hstack(leaves(tuple(batch))).round(3), axis=0)
+
+    settings = {"n_steps": 3, "gamma": 0.5, "gradient_steps": 0}
+    ours = small(paying_its_time(), "MultiInputPolicy", **settings).learn(13)
+    sb3s = small(FlattenObservation(paying_its_time()), recent_fraction=1, **settings).learn(13)
+    np.testing.assert_array_equal(distinct(ours.sample(500)), distinct(sb3s.sample(500)))
+
+
+def test_a_given_gradient_steps_counts_for_each_step(tmp_path):
+    model = PathwisePG("MlpPolicy", Counter(), buffer_size=9)
+    model.save(tmp_path / "model")
+    assert model.train_freq.frequency == 8
+    model.gradient_steps = 4
+    given = PathwisePG("MlpPolicy", Counter(), buffer_size=9, gradient_steps=4)
+    for own in (model, given, PathwisePG.load(tmp_path / "model", gradient_steps=4)):
+        assert own.train_freq.frequency == 1
+
+
+def test_every_transition_of_a_small_buffer_is_sampled_equally_often():
     batch, _ = assert_returns_stay_in_one_episode(small(counters(3), gamma=0.5, buffer_size=12).learn(21))
     _, counts = np.unique(batch.observations, axis=0, return_counts=True)
     assert counts == pytest.approx([250] * 12, abs=60)
@@ -111,7 +150,7 @@ def test_continuing_with_the_buffer_and_the_noise(n_envs, changes, first_size, t
 
 
 def test_without_its_buffer_a_loaded_model_acts_on_its_policy_and_waits_for_data(tmp_path):
-    model = small(noise_std=0).learn(30)
+    model = small(stochastic_actor=False, noise_std=0).learn(30)
     model.save(tmp_path / "model")
     loaded = PathwisePG.load(tmp_path / "model", env := probe())
     assert vars(loaded).get("replay_buffer") is None
@@ -181,7 +220,8 @@ def test_her_solves_bit_flipping():
         ({"train_freq": (1, "episode"), "env": counters(2)}, "train_freq.*one env"),
         ({"policy_kwargs": {"n_critics": 0}}, "n_critics.*0"),
         ({"policy": DDPG.policy_aliases["MlpPolicy"]}, "policy.*TD3Policy"),
-        ({"n_steps": 3, "env": probe(observation_space=spaces.Tuple([STATES]))}, "n_steps=3.*Tuple"),
+        ({"recent_fraction": 0}, "recent_fraction.*0"),
+        ({"target_entropy": np.nan}, "target_entropy.*nan"),
         ({"n_steps": 3, "env": bits(), **HER}, "n_steps=3.*replay_buffer_class"),
     ],
 )

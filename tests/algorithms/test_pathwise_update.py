@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from scipy.special import entr
+from scipy.stats import norm
 from stable_baselines3 import DDPG
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
@@ -13,6 +15,7 @@ from torch import nn
 
 from sb3_ac_family.experience.replay import Transitions
 from sb3_ac_family.maths.arrays import take
+from sb3_ac_family.maths.pathwise import Actions
 from sb3_ac_family.policies.pathwise import Critic, MlpPolicy
 from tests.algorithms.pathwise import STATES, Counter, probe, small
 from tests.networks import both_paths, on_path, randomize, vector
@@ -50,7 +53,8 @@ def actor_step(model, states):
 
 
 def linear_actor(**settings):
-    model = small(policy=QuadraticPolicy, learning_rate=1.0, policy_kwargs=SGD | {"net_arch": []}, **settings)
+    networks = SGD | {"net_arch": [], "state_dependent_std": False}
+    model = small(policy=QuadraticPolicy, learning_rate=1.0, target_entropy=None, policy_kwargs=networks, **settings)
     randomize(model.actor)
     return model, *(parameter.detach().numpy().astype(float) for parameter in model.actor.mu.parameters())
 
@@ -93,8 +97,50 @@ def test_the_stochastic_actor_climbs_the_expectation_of_q():
     np.testing.assert_allclose(step["log_std"], at_log_std, atol=0.01)
 
 
+@both_paths
+def test_the_default_actor_climbs_q_and_the_entropy_of_its_squashed_actions(path):
+    model = on_path(path, small(learning_rate=1.0, saturation_penalty=0, policy_kwargs=SGD))
+    randomize(model.policy)
+    reference, states = copy.deepcopy(model.policy), th.rand(50, 3)
+    _, noise = th.tensor(copy.deepcopy(model.rng).standard_normal((2, 50, 2), "f"))
+    mean, log_std = reference.actor.unsquashed(states).chunk(2, dim=1)
+    unsquashed = mean + log_std.exp() * noise
+    log_slopes = th.distributions.TanhTransform().log_abs_det_jacobian(unsquashed, None)
+    entropy = (log_slopes - th.distributions.Normal(mean, log_std.exp()).log_prob(unsquashed)).sum(1).mean()
+    values = reference.critic.columns((states, unsquashed.tanh()))
+
+    step, stats = actor_step(model, states.numpy())
+    assert stats["temperature"] == pytest.approx(0.1)
+    ((values.mean(1) + values.amin(1)).mean() / 2 + 0.1 * stats["dq_da"] * entropy).backward()
+    for name, parameter in reference.actor.named_parameters():
+        np.testing.assert_allclose(step[name], parameter.grad, atol=1e-5)
+
+
+def test_the_entropy_is_that_of_the_squashed_density():
+    actions = np.linspace(-1, 1, 20_001)[1:-1]
+    density = norm.pdf(np.arctanh(actions), 0.8, 0.5) / (1 - actions**2)
+    noise = norm.ppf((np.arange(10_000)[:, None] + 0.5) / 10_000)
+    found = Actions(np.tile([0.8, np.log(0.5)], (10_000, 1)), noise).entropy()
+    assert found == pytest.approx(np.trapezoid(entr(density), actions), abs=1e-3)
+
+
+@pytest.mark.parametrize("std", [0.1, 0.3])
+def test_the_temperature_brings_the_entropy_to_its_target(std):
+    target, networks = 2 * norm.entropy(0, std), {"net_arch": [], "standardize": False}
+    model = small(policy=QuadraticPolicy, learning_rate=0.02, target_entropy=target, policy_kwargs=networks)
+    model.learn(17).train(1200, 64)
+    actions = model.predict(np.zeros((2000, 3)))[0]  # Where the best action is 0, so that the tanh hardly bends.
+    assert norm.entropy(0, actions.std(0)).sum() == pytest.approx(target, abs=0.3)
+
+
+def test_the_actor_steps_once_in_every_policy_delay():
+    model = small(policy_delay=3).learn(16 + 12)
+    steps = [next(iter(part.optimizer.state.values()))["step"] for part in (model.actor, model.critic)]
+    assert steps == [4, 12]
+
+
 def test_the_penalty_pulls_a_saturated_action_back_in_proportion_to_the_slope():
-    model, *_ = linear_actor(saturation_penalty=0.2)
+    model, *_ = linear_actor(saturation_penalty=0.2, stochastic_actor=False)
     model.actor.mu[0].bias.detach().copy_(th.tensor([20.0, -12.5]))
     step, stats = actor_step(model, np.zeros((4, 3), np.float32))
     steepness = np.sqrt(np.mean(CURVATURE**2))
@@ -120,9 +166,13 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(ending, last_target,
     assert set(model.replay_buffer.rewards[:20, 0]) == {1}
 
 
-@pytest.mark.parametrize("unit", [1.0, 4.0])
-def test_several_critics_count_by_their_minimum_and_losses_in_their_unit(unit):
-    model = small(gradient_steps=0, learning_rate=1.0, policy_kwargs=SGD | {"n_critics": 3}).learn(50)
+@pytest.mark.parametrize(("unit", "pessimism"), [(1.0, 1.0), (4.0, 0.0), (4.0, 1.5)])
+def test_several_critics_count_by_the_pessimism_and_losses_in_their_unit(unit, pessimism):
+    def combined(values):
+        return th.lerp(values.mean(1, keepdim=True), values.amin(1, keepdim=True), pessimism)
+
+    settings = {"pessimism": pessimism, "stochastic_actor": False, "saturation_penalty": 0}
+    model = small(gradient_steps=0, learning_rate=1.0, policy_kwargs=SGD | {"n_critics": 3}, **settings).learn(50)
     randomize(model.policy)
     for critic in (model.critic, model.critic_target):
         critic.unit.fill_(unit)
@@ -132,13 +182,13 @@ def test_several_critics_count_by_their_minimum_and_losses_in_their_unit(unit):
     values = th.cat(reference.critic(states, reference.actor(states)), dim=1)
     assert len(next_values.argmin(1).unique()) > 1 < len(values.argmin(1).unique())
 
-    (values.min(1).values.mean() / unit).backward()
+    (combined(values).mean() / unit).backward()
     step, _ = actor_step(model, batch.observations)
     for name, parameter in reference.actor.named_parameters():
         np.testing.assert_allclose(step[name], parameter.grad, atol=1e-5)
 
     reference.zero_grad()
-    targets = (rewards + discounts * next_values.min(1, keepdim=True).values).detach()
+    targets = (rewards + discounts * combined(next_values)).detach()
     sum((((q - targets) / unit) ** 2).mean() for q in reference.critic(states, actions)).backward()
     update_only("critic", model, batch)
     for moved, start in zip(model.critic.parameters(), reference.critic.parameters(), strict=True):
@@ -195,14 +245,15 @@ def test_targets_are_constant_between_copies_and_equal_the_live_networks_at_one(
     assert [n for n in targets if same(targets[n], live[n])] == [70, 140, 210]
 
 
-def test_polyak_averaging_moves_the_targets_every_step_unless_told_otherwise():
-    model = small(tau=0.25).learn(30)
+@both_paths
+def test_polyak_averaging_moves_the_targets_every_step_unless_told_otherwise(path):
+    model = on_path(path, small(tau=0.25)).learn(30)
     before = [vector(model.actor_target), vector(model.critic_target)]
     model.train(1, 16)
     pairs = [(model.actor, model.actor_target), (model.critic, model.critic_target)]
     for old, (live, target) in zip(before, pairs, strict=True):
         np.testing.assert_allclose(vector(target), 0.75 * old + 0.25 * vector(live), atol=1e-6)
-    assert small().target_update_interval == 100
+    assert [(own.tau, own.target_update_interval) for own in (small(), small(tau=1))] == [(0.02, 1), (1, 100)]
     assert small(tau=0.25, target_update_interval=7).target_update_interval == 7
 
 
@@ -215,7 +266,7 @@ def test_at_ddpgs_settings_an_update_equals_sb3s(path, n_steps):
     ddpg.set_logger(Logger(None, []))
     randomize(ddpg.policy)
     plain = {"layer_norm": False, "standardize": False, "n_critics": 1}
-    model = small(**shared, saturation_penalty=0, policy_kwargs=networks | plain)
+    model = small(**shared, saturation_penalty=0, stochastic_actor=False, policy_kwargs=networks | plain)
     assert not model.policy.load_state_dict(ddpg.policy.state_dict(), strict=False).unexpected_keys
     on_path(path, model).learn(1)  # It refuses to train on an empty buffer.
 

@@ -69,9 +69,9 @@ def test_a_short_call_raises_only_a_users_epsilon_again(options, expected):
 @pytest.mark.parametrize("reset", [False, True])
 def test_pieces_make_up_the_whole_warm_up_of_pathwise_pg(reset):
     env = Probe(action_space=spaces.Box(-1, 1, (2,)))
-    model = PathwisePG("MlpPolicy", env, train_freq=100, gradient_steps=1, noise_std=0, seed=0)
-    for _ in range(2):
+    model = PathwisePG("MlpPolicy", env, train_freq=100, gradient_steps=1, stochastic_actor=False, noise_std=0, seed=0)
+    for _ in range(5):
         model.learn(1200, reset_num_timesteps=reset)
-    spreads = [np.std(env.actions[span], axis=0).max() for span in (slice(1200, 2000), slice(2001, None))]
+    spreads = [np.std(env.actions[span], axis=0).max() for span in (slice(1200, 2400), slice(5001, None))]
     assert spreads[0] == pytest.approx(3**-0.5, rel=0.1)
     assert spreads[1] < 0.3

@@ -47,6 +47,15 @@ def test_a_replay_buffer_opens_whole(path):
     np.testing.assert_allclose(buffer.rewards[:, 0], -costs, atol=1e-4)
 
 
+@pytest.mark.parametrize("folder", ["format_1", "format_2_json"])
+def test_pathwise_pg_keeps_the_update_and_the_networks_of_its_release(folder):
+    model = PathwisePG.load(FOLDER / folder / "PathwisePG.zip", env="Pendulum-v1")
+    then = {"policy_delay": 1, "pessimism": 1, "recent_fraction": 1, "target_entropy": None, "tau": 1, "n_steps": 1}
+    assert {name: getattr(model, name) for name in then} == then
+    assert [type(layer).__name__ for layer in model.actor.mu] == ["Linear", "ReLU", "Linear"]
+    assert not model.policy.damp_sparse
+
+
 def test_weights_of_format_1_go_only_into_networks_of_their_shape():
     path = FOLDER / "format_1" / "NPG.zip"
     with pytest.raises(ValueError, match="standardize"):
