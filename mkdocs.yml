@@ -45,6 +45,8 @@ nav:
       - algorithms/off-policy-mc-control.md
   - Guides:
       - defaults.md
+      - exploration.md
+      - not-learning.md
       - spaces.md
       - batched.md
       - masks-and-memory.md

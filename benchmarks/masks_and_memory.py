@@ -1,6 +1,6 @@
 """NPG at its defaults with masks, with memory and on small grids, beside sb3-contrib's and SB3's PPO.
 
-python -m benchmarks.masks_and_memory [taxi] [rates] [velocities] [cue] [breakout]
+python -m benchmarks.masks_and_memory [taxi] [rates] [velocities] [cue]
 """
 
 import sys
@@ -11,17 +11,15 @@ import gymnasium as gym
 import numpy as np
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.wrappers import ActionMasker
-from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.cue import Cue
-from benchmarks.measure import EVALUATION_SEED, ZooRun, cpu_seconds
+from benchmarks.measure import EVALUATION_SEED, ZooRun
 from benchmarks.speed import compare, training
 from sb3_ac_family import NPG, exact_return, with_masks
-from sb3_ac_family.nets.grids import SmallCNN
 
 SEEDS = (1011, 1012, 1013)
 
@@ -93,25 +91,7 @@ def cue() -> None:
         report(f"cue, {policy}, share right", [evaluate_policy(model, with_masks(Cue()), 400)[0] for model in models])
 
 
-def breakout(seeds: tuple[int, ...] = SEEDS, steps: int = 1_000_000) -> None:
-    """Each has 16 envs of 128 steps, and a `SmallCNN` for the actor and another for the critic."""
-    from minatar.gym import BaseEnv
-
-    def envs(seed: int) -> Any:
-        return make_vec_env(
-            lambda: gym.wrappers.TimeLimit(BaseEnv("breakout", use_minimal_action_set=True), 2000), 16, seed
-        )
-
-    same_network = {"features_extractor_class": SmallCNN, "share_features_extractor": False, "net_arch": []}
-    for kind, settings in ((NPG, {}), (PPO, {"policy_kwargs": same_network, "n_steps": 128})):
-        for seed in seeds:
-            model = kind("CnnPolicy", envs(100 * seed), seed=100 * seed, device="cpu", **settings)
-            seconds = cpu_seconds(lambda model=model: model.learn(steps))
-            score = evaluate_policy(model, envs(EVALUATION_SEED), 64)[0]
-            print(f"MinAtar Breakout, {kind.__name__}, seed {seed}: {score:.1f} after {seconds:.0f} CPU s", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (taxi, rates, velocities, cue, breakout)}
+    parts = {part.__name__: part for part in (taxi, rates, velocities, cue)}
     for name in sys.argv[1:] or parts:
         parts[name]()

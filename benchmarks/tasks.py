@@ -126,6 +126,20 @@ class Sign(gym.Env):
         return float(np.mean((model.predict(observations, deterministic=True)[0].ravel() > 0) == (points > 0)))
 
 
+class WideBounds(gym.Env):
+    """The best action is the observation, in (−1, 1)², but the bounds of the actions are placeholders of ±100."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (2,)), spaces.Box(-100, 100, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.target, {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.target, -float(np.square(action - self.target).sum()), True, False, {}
+
+
 def lognormal(x: float) -> float:
     """Of σ = 4, if x is uniform on (−1, 1)."""
     return float(np.exp(4 * ndtri((x + 1) / 2)))
@@ -142,6 +156,7 @@ class Dropouts(gym.ObservationWrapper):
         return np.where(self.np_random.random(observation.shape) < self.chance, np.float32(-9999), observation)
 
 
+gym.register("WideBounds-v0", WideBounds)
 gym.register("StockKeeping-v0", StockKeeping, max_episode_steps=56)
 gym.register("HeatedTank-v0", HeatedTank, max_episode_steps=200)
 for name, task in (("CartPoleInOtherUnits-v1", "CartPole-v1"), ("PendulumInOtherUnits-v1", "Pendulum-v1")):

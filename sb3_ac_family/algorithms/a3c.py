@@ -14,7 +14,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.adapters import GymVecEnv, PettingZooVecEnv
-from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
+from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Limit, NonNegative, Rate
+from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import setting, state
@@ -40,7 +41,7 @@ class A3C(PolicyGradientAlgorithm):
     default_timesteps = 300_000
     default_log_interval = 25
     normalized_actors = (spaces.Space,)
-    earlier_defaults: ClassVar = {"actor_rate_factor": 1.0, "normalize_advantage": False}
+    earlier_defaults: ClassVar = PolicyGradientAlgorithm.earlier_defaults | {"normalize_advantage": False}
 
     _env: Any = setting(
         alias="env", kw_only=False, doc="An env id, a function that makes an env, an env or a `VecEnv`."
@@ -51,6 +52,8 @@ class A3C(PolicyGradientAlgorithm):
     learning_rate: Rate = setting(default=DefaultSchedule(3e-3, 3e-4, 1.0), doc="Of the shared optimiser.")
     actor_rate_factor: NonNegative = 0.5
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
+    entropy_floor: FractionRate = FALLING_FLOOR
+    novelty_coef: Rate = FADING_NOVELTY
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each gradient to this length.")
     n_workers: Count = setting(default=1, fixed=True, doc="How many envs to make, where `env` is an id or a function.")
     processes: Flag = setting(default=True, doc="False makes the workers take turns, which is repeatable.")

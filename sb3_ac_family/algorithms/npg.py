@@ -9,17 +9,30 @@ x = F⁻¹g                 the natural gradient
 import math
 from typing import ClassVar
 
-from sb3_ac_family.checks import Count, CountOrZero, Flag, Fraction, Integer, Limit, NonNegative, PositiveRate, Rate
+from sb3_ac_family.checks import (
+    Count,
+    CountOrZero,
+    Flag,
+    Fraction,
+    FractionRate,
+    Integer,
+    Limit,
+    NonNegative,
+    PositiveRate,
+    Rate,
+)
 from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
-from sb3_ac_family.declarations import auto, setting, shared_among_envs, unused
-from sb3_ac_family.maths.arrays import Array
+from sb3_ac_family.declarations import auto, setting, shared_among_envs, state, unused
+from sb3_ac_family.maths.arrays import Array, copied, like, norm
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
 from sb3_ac_family.nets.fisher import SampledFisher, kronecker_preconditioner
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.spaces.actions import n_real_actions
+from sb3_ac_family.spaces.structure import leaves_of
 
 
 class NPG(PolicyGradientAlgorithm):
@@ -38,10 +51,13 @@ class NPG(PolicyGradientAlgorithm):
         π = actor.linearize(S)
 
         g = self.policy_gradient(π, A, Ψ)
-        F = SampledFisher(actor, S, π, distribution, self._damping(actor, g), self.sub_sampling_factor, self.rng)
-        x = self.solve(F.damped_product, g, self._preconditioner(actor, π, A, F.damping))
-        xFx, residual = F.assess(x, g)
+        F = SampledFisher(actor, S, π, distribution, self.cg_damping, self.sub_sampling_factor, self.rng)
+        x = self.solve(F.damped_product, g, self._preconditioner(actor, π, A))
+        residual, x = F.residual(x, g), self._with_momentum(actor, x)
+        xFx = F.curvature(x)
         α, kl = self._step(actor, F, self._step_size(xFx), x)
+        self._diagnosis.count_update(is_skipped=α == 0)
+        self._direction = self._direction if α else {}
 
         return {
             "step_size": α,
@@ -53,7 +69,20 @@ class NPG(PolicyGradientAlgorithm):
 
     def solve(self, product: LinearMap, g: Array, precondition: LinearMap | None) -> Array:
         """x with (F + damping) x = g, from that matrix's `product` with a vector. A subclass may differ."""
-        return conjugate_gradient(product, g, self.cg_max_steps, precondition)
+        slack = self.cg_tolerance * self.cg_damping
+        return conjugate_gradient(product, g, self.cg_max_steps, precondition, slack=slack)
+
+    def _with_momentum(self, actor: Network, x: Array) -> Array:
+        """x plus `momentum` times the last direction. The noise of successive rollouts partly cancels."""
+        last, self._direction = self._direction, {}
+        if self.momentum and norm(x) > 0:
+            names = {parameter: name for name, parameter in self.policy.named_parameters()}
+            x = copied(x)
+            for parameter, piece in zip(actor.parameters, actor.split(x), strict=True):
+                if names[parameter] in last:
+                    piece += self.momentum * like(last[names[parameter]], piece)
+                self._direction[names[parameter]] = piece
+        return x
 
     def _step_size(self, xFx: float) -> float:
         if self.step_size is not None:
@@ -64,18 +93,25 @@ class NPG(PolicyGradientAlgorithm):
 
     default_steps_per_env = 1536
     normalized_actors = ()
-    earlier_defaults: ClassVar = {"std_damping": 0.0}
+    earlier_defaults: ClassVar = PolicyGradientAlgorithm.earlier_defaults | {"cg_tolerance": 0.0, "momentum": 0.0}
 
     target_kl: PositiveRate | None = setting(
         default=DefaultSchedule(0.03, 0.002, 1.0), doc="α is set so that a step's predicted KL is this."
     )
     step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
-    cg_damping: NonNegative = setting(default=0.1, doc="Added to the diagonal of F.")
-    std_damping: NonNegative = setting(default=100.0, doc="Slows the fall of a Gaussian's σ once it is small.")
+    momentum: Fraction = setting(
+        default=auto("0.5 with real actions and 1,024 rows or more, else 0", lambda model: model._default_momentum()),
+        doc="The share of the last direction that is added to F⁻¹g.",
+    )
+    cg_damping: NonNegative = setting(
+        default=auto("0.1, or 0.01 with no real actions", lambda model: 0.1 if model._n_real_actions else 0.01),
+        doc="Added to the diagonal of F.",
+    )
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
+    cg_tolerance: Fraction = setting(default=0.1, doc="They end early once F⁻¹g is surely within this relative error.")
     kfac: Flag = setting(default=False, doc="Precondition them by K-FAC. It needs a plain MLP on the CPU.")
     sub_sampling_factor: Count = setting(
-        default=auto("rows / 1024, at least 2", lambda model: max(model._rows_per_update() // 1024, 2)),
+        default=auto("rows / 1024, or / 128 for large images, at least 2", lambda model: model._default_factor()),
         doc="Solve with the F of one state in so many.",
     )
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
@@ -84,17 +120,26 @@ class NPG(PolicyGradientAlgorithm):
     n_steps: Count = shared_among_envs(2048, least=32)
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(
-        default=auto("20,480 / rows, from 1 to 5", lambda model: min(-(-20_480 // model._rows_per_update()), 5)),
+        default=auto(
+            "20,480 / rows, from 1 to 5; at most 2 for images, and 1 for large ones",
+            lambda model: model._default_passes(),
+        ),
         doc="Passes of the critic over each rollout.",
     )
     batch_size: Count = setting(
         default=auto("rows / 64, at least 256", lambda model: max(model._rows_per_update() // 64, 256)),
         doc="Rows in one step of the critic.",
     )
+    entropy_floor: FractionRate = FALLING_FLOOR
+    std_floor: FractionRate = 0.45
+    novelty_coef: Rate = FADING_NOVELTY
     use_sde: Flag = setting(default=False, fixed=True, doc="Explore with gSDE.")
     sde_sample_freq: Integer = setting(default=-1, doc="Steps between draws of gSDE's noise, or -1 for once a rollout.")
     max_grad_norm: Limit | None = unused(None)
     actor_rate_factor: NonNegative = unused(1.0)
+
+    _direction: dict[str, Array] = state(saved=True)
+    """The last update's, by parameter."""
 
     # Safeguards
 
@@ -117,25 +162,32 @@ class NPG(PolicyGradientAlgorithm):
                 α = kl = 0.0
         return α, kl
 
-    def _damping(self, actor: Network, g: Array) -> Array:
-        """The diagonal that is added to F. A step of fixed KL moves the mean by about σ, so σ must not fall early."""
-        damping, log_std = 0 * g + self.cg_damping, None if self.use_sde else getattr(self.policy, "log_std", None)
-        for parameter, own, slope in zip(actor.parameters, actor.split(damping), actor.split(g), strict=True):
-            if parameter is log_std:
-                shortfall = (SMALL_STD * self._noise_scale() / actor.own(parameter.detach().exp()) - 1).clip(0, 1e3)
-                own += self.std_damping * shortfall**2 * (slope < 0)
-        return damping
-
-    def _preconditioner(self, actor: Network, π: Linearization, A: Array, damping: Array) -> LinearMap | None:
+    def _preconditioner(self, actor: Network, π: Linearization, A: Array) -> LinearMap | None:
         if not self.kfac:
             return None
-        return kronecker_preconditioner(actor, π, self.policy.distribution.score(π.outputs, A), damping)
+        return kronecker_preconditioner(actor, π, self.policy.distribution.score(π.outputs, A), self.cg_damping)
 
-    # Defaults that follow the number of actions
+    # Defaults that follow the task
+
+    @property
+    def _n_pixels(self) -> int:
+        shapes = (part.shape or () for part in leaves_of(self.observation_space).values())
+        return sum(math.prod(shape) for shape in shapes if len(shape) >= 3)
+
+    def _default_factor(self) -> int:
+        return max(self._rows_per_update() // (128 if self._n_pixels >= MANY_PIXELS else 1024), 2)
+
+    def _default_passes(self) -> int:
+        most = 1 if self._n_pixels >= MANY_PIXELS else 2 if self._n_pixels else 5
+        return min(math.ceil(20_480 / self._rows_per_update()), most)
 
     @property
     def _n_real_actions(self) -> int:
         return n_real_actions(getattr(self, "action_space", None))
+
+    def _default_momentum(self) -> float:
+        """It carries the noise of a small rollout, or of a small damping, too far."""
+        return 0.5 if self._n_real_actions and self._rows_per_update() >= 1024 else 0.0
 
     def _default_lambda(self) -> float:
         """Each further action adds noise to the later rewards, so λ falls and the critic replaces more of them."""
@@ -147,6 +199,7 @@ class NPG(PolicyGradientAlgorithm):
 
     def _choose_defaults(self) -> None:
         super()._choose_defaults()
+        self._direction = {}
         self.policy_defaults["log_std_init"] += math.log(self._noise_scale())
 
     # What the base asks
@@ -177,7 +230,7 @@ class NPG(PolicyGradientAlgorithm):
 
 KL_LIMIT = 3.0
 """No step is kept whose measured KL divergence is more than this many times `target_kl`."""
-SMALL_STD = 0.4
-"""Below this σ, `std_damping` slows its fall."""
+MANY_PIXELS = 10_000
+"""From so many numbers in an observation's images, passes through the networks are nearly all of the time."""
 FEW_ACTIONS = 3
-"""With more Box actions, the first σ and `SMALL_STD` shrink, so that the noise vector keeps its length."""
+"""With more Box actions, the first σ shrinks, so that the noise vector keeps its length."""

@@ -3,7 +3,7 @@
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
-from sb3_ac_family.declarations import setting, shared_among_envs, state
+from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.maths.action_features import action_features, mean_action_features
 from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
 from sb3_ac_family.nets.value_units import ValueUnit
@@ -34,6 +34,7 @@ class QActorCritic(PolicyGradientAlgorithm):
     actor_rate_factor: NonNegative | None = setting(  # type: ignore[assignment]
         default=None, doc="The actor's rate, as a multiple of `learning_rate`. None means 0.3 for Box actions, else 1."
     )
+    novelty_coef: Rate = unused(0.0)
 
     policy: QPolicy = state()
 

@@ -6,12 +6,15 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
+from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
-from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
+from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
+from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR, note_signals, novelty_weight, with_novelty
+from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes, expecting_episodes
-from sb3_ac_family.maths.arrays import Array, like
+from sb3_ac_family.experience.reward_levels import centre_values, needs_centring, rewards_limited
+from sb3_ac_family.maths.arrays import Array, like, observations_of, take
 from sb3_ac_family.maths.returns import standardize
 
 BASELINE_BATCH_SIZE, BASELINE_BATCHES = 128, 64
@@ -45,6 +48,8 @@ class REINFORCE(PolicyGradientAlgorithm):
     n_critic_updates: Count = setting(default=2, doc="Passes of the learned baseline over each update's episodes.")
     learning_rate: Rate = FALLING_RATE
     actor_rate_factor: NonNegative = 0.5
+    entropy_floor: FractionRate = FALLING_FLOOR
+    novelty_coef: Rate = FADING_NOVELTY
     gae_lambda: Fraction = unused(1.0)
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
@@ -67,7 +72,8 @@ class REINFORCE(PolicyGradientAlgorithm):
             b = float(G.mean()) if self.mean_return is None else self.mean_return
             self.mean_return = b + MEAN_RETURN_RATE * (float(G.mean()) - b)
 
-        Ψ = standardize(G - b) if self.normalize_advantage else G - b
+        Ψ = with_novelty(self, (G - b)[:, None], take(observations_of(S), (slice(None), None)))[:, 0]
+        Ψ = standardize(Ψ) if self.normalize_advantage else Ψ
         if self.discount_weights:
             Ψ *= like(self.gamma**episodes.times, Ψ)
         # A sum over steps, divided by a constant: a mean over them would favour short episodes.
@@ -77,13 +83,15 @@ class REINFORCE(PolicyGradientAlgorithm):
     def train(self) -> None:
         self._refuse_edited_estimates()
         longest = max(HORIZONS / max(1 - self.gamma, HORIZONS / LONGEST_CUT), SHORTEST_CUT)
-        if self._bootstraps and self._needs_centring():
-            self._centre_values()
-        with self._rewards_limited():
+        if self._bootstraps and needs_centring(self):
+            centre_values(self)
+        note_signals(self)
+        with rewards_limited(self):
             episodes = self._assembler.add(self.trajectory, longest=longest)
         if episodes:
             with self._updating(episodes.inputs(self.max_sequence_length), self._returns(episodes)):
-                self._log_stats(self._describe_policy() | self.update(episodes))
+                stats = describe_policy(self.trajectory) | {"novelty_weight": novelty_weight(self)}
+                self._log_stats(stats | self.update(episodes))
 
     def _returns(self, episodes: Episodes) -> Array:
         bootstraps = self._bootstraps and episodes.cut.any()

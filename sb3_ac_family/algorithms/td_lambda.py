@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Count, Flag, Fraction, Limit, NonNegative, Rate
-from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm, describe_critic
+from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Limit, NonNegative, Rate
+from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
+from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
+from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import PlainData, setting, state, unused
+from sb3_ac_family.experience.reward_levels import centre_values, needs_centring, rewards_limited
 from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, n_rows, namespace, take, to_numpy, weighted_sum
 from sb3_ac_family.maths.robust import reward_bounds, reward_range, with_extremes
 from sb3_ac_family.nets.backend import Networks
@@ -56,12 +59,15 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     stops_at_budget = True
 
     gae_lambda: Fraction = setting(default=0.8, doc="λ, the decay of both traces. 0 is the one-step actor-critic.")
-    learning_rate: Rate = setting(default=1e-4, doc="Of the actor.")
-    critic_learning_rate: Rate = setting(default=1e-3, doc="Of the critic.")
+    learning_rate: Rate = setting(default=DefaultSchedule(2e-4, 1e-5, 1.0), doc="Of the actor.")
+    critic_learning_rate: Rate = setting(default=DefaultSchedule(1e-3, 1e-4, 1.0), doc="Of the critic.")
     discount_weights: Flag = setting(default=False, doc="Keep the book's factor I = γᵗ in the actor's trace.")
     max_grad_norm: Limit | None = setting(default=None, doc="Clip each step's two update directions to this length.")
     n_steps: Count = unused(256)  # The steps that a line of the log covers.
     actor_rate_factor: NonNegative = unused(1.0)
+    entropy_floor: FractionRate = unused(0.0)
+    std_floor: FractionRate = unused(0.0)
+    novelty_coef: Rate = unused(0.0)
     max_sequence_length: Count | None = unused(None)
     rollout_buffer_class: Any = unused(None)
     rollout_buffer_kwargs: Any = unused(None)
@@ -161,9 +167,9 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         self._refuse_edited_estimates()
         if not n_rows(observations):
             return
-        if self._needs_centring():
-            self._centre_values()
-        with self._rewards_limited():
+        if needs_centring(self):
+            centre_values(self)
+        with rewards_limited(self):
             if is_new:
                 self._adapt_units(observations, rollout.rows(rollout.returns))
         if is_new:
@@ -178,7 +184,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
         self._update_current_progress_remaining(self.num_timesteps - self.n_envs, self._total_timesteps)
         self._start_update(observations, count=0)
         V, δ = rollout.rows((notes["V"], notes["δ"]))
-        self._log_stats(self._describe_policy() | describe_critic(V, V + δ))
+        self._log_stats(describe_policy(self.trajectory) | describe_critic(V, V + δ))
         if not is_new and self._units_are_due(rollout.rewards.size):
             self._adapt_units(observations, V + δ)
 

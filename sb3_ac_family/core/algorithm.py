@@ -29,6 +29,7 @@ from sb3_ac_family.adapters.masks import attached_masks
 from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.checks import Count, Flag, Fraction, Seed
 from sb3_ac_family.core import construction, learning, loading, resuming, saving
+from sb3_ac_family.core.diagnosis import Diagnosis
 from sb3_ac_family.core.display import model_html
 from sb3_ac_family.core.schedules import DefaultSchedule, Horizon, is_default
 from sb3_ac_family.core.self_play import Pool
@@ -121,6 +122,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     _n_ends: int = state(0, saved=True)
     """The episodes that have ended or been cut short since the model was built."""
     _horizon: Horizon = state(Horizon(), saved=True)
+    _diagnosis: Diagnosis = state(saved=True)
     _raw_inputs: RawInputs | None = state(None, saved=True)
     """What the wrappers of the env that it learned in did to the observations."""
     _pool_of_copies: Pool | None = state(None, saved=True)
@@ -148,6 +150,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         values = {name: given.get(item.keyword or "", item.default) for name, item in own.items()}
         values["policy_kwargs"] = construction.copy_dicts(values["policy_kwargs"] or {})
         self.collector, self._device_is_auto = Collector(), values["device"] == "auto"
+        self._diagnosis = Diagnosis()
         self._automatic = [name for name, value in values.items() if isinstance(value, Auto)]
         sb3_constructor: Any = super().__init__
         taken = inspect.signature(sb3_constructor).parameters

@@ -48,6 +48,7 @@ def learn(
         model._last_obs = model.collector.pending = None
         raise
     model._read_normalizer()
+    model._diagnosis.warn(model)
 
 
 def _run(model: Model, callback: BaseCallback, seen: Locals, must_finish: bool) -> None:
@@ -76,5 +77,6 @@ def _alternate(model: Model, callback: BaseCallback, must_finish: bool) -> None:
         model._log_if_due()
         if n_changes != (n_changes := model._n_changes):
             model._check_combination()
+        model._diagnosis.observe(model)
         model._train_on_rollout()
     model._on_budget_spent(callback)

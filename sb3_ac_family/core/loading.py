@@ -103,6 +103,8 @@ def _attributes(kind: type[Model], file: Reader, changes: dict[str, Any]) -> dic
     unread = {"algorithm_name", "lr_schedule", "env", *changes} - {"policy_kwargs"}
     data = {name: file.value(name) for name in file.fields if name not in unread and not name.endswith(":")}
     data.setdefault("policy_kwargs", {})
+    if data.pop("std_damping", 0):  # Format 2's NPG had a brake that held σ near this level.
+        data["std_floor"] = 0.45
     with file.reading("it"):
         known.require_data(kind, () if file.trusted else data)
     if changes.get("policy_kwargs", data["policy_kwargs"]) != data["policy_kwargs"]:

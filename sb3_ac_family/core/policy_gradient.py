@@ -10,27 +10,24 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family.checks import Count, Flag, Fraction, Integer, Limit, NonNegative, Rate
+from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Integer, Limit, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.construction import copy_dicts
+from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
+from sb3_ac_family.core.exploration import note_signals, novelty_weight, with_novelty
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.acting import sampling_actor, sde_actor
 from sb3_ac_family.experience.collector import ActFunction
 from sb3_ac_family.experience.locals import Lazy
+from sb3_ac_family.experience.reward_levels import centre_values, needs_centring, rewards_limited
 from sb3_ac_family.experience.rollout import Rollout
 from sb3_ac_family.experience.sb3_rollout import SB3Rollout
 from sb3_ac_family.files.archive import Reader
-from sb3_ac_family.maths.arrays import Array, like, n_rows, namespace, on_host, precise, root_mean_square, take
+from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, root_mean_square, take
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (
     Extremes,
-    has_free_level,
-    is_new_level,
-    is_off_centre,
-    mean_and_spread,
-    reward_bounds,
-    with_extremes,
 )
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
@@ -68,11 +65,18 @@ class PolicyGradientAlgorithm(OnPolicy):
     policy_extension: ClassVar[type[MlpPolicy]] = MlpPolicy
     normalized_actors: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
     """The action spaces for which `layer_norm` covers the actor too. With discrete actions it can settle too early."""
-    earlier_defaults: ClassVar[dict[str, Any]] = {"actor_rate_factor": 1.0}
+    earlier_defaults: ClassVar[dict[str, Any]] = {
+        "actor_rate_factor": 1.0, "entropy_floor": 0.0, "std_floor": 0.0, "novelty_coef": 0.0
+    }  # fmt: skip
 
     learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critic.")  # type: ignore[assignment]
     actor_rate_factor: NonNegative = setting(default=1.0, doc="The actor's rate, as a multiple of `learning_rate`.")
     ent_coef: Rate = setting(default=0.0, doc="Weight of the entropy bonus.")  # type: ignore[assignment]
+    entropy_floor: FractionRate = setting(
+        default=0.0, doc="Discrete actions are drawn back to this share of their highest entropy, in each state."
+    )
+    std_floor: FractionRate = setting(default=0.0, doc="Real actions' σ is drawn back to this share of the first.")
+    novelty_coef: Rate = setting(default=0.0, doc="Weight of the bonus for rare states, while rewards are rare.")
     max_grad_norm: Limit | None = setting(default=None, doc="Clip the actor's gradient to this length.")  # type: ignore[assignment]
     gae_lambda: Fraction = setting(default=0.95, doc="λ of the advantage estimate.")
     rollout_buffer_class: type[RolloutBuffer] | None = setting(
@@ -92,6 +96,8 @@ class PolicyGradientAlgorithm(OnPolicy):
     """The policy's arguments where `policy_kwargs` is silent. Saved, so a model keeps its shape in later releases."""
     _rows_since_units: int = state(0, saved=True)
     _extreme_rewards: Extremes = state((), saved=True)
+    _n_signals: int = state(0, saved=True)
+    """The steps so far whose rewards told something about the task."""
 
     # What a subclass writes, may change, and builds on
 
@@ -105,7 +111,7 @@ class PolicyGradientAlgorithm(OnPolicy):
         return generalized_advantages(δ, rollout.dones, self.gamma, self.gae_lambda)
 
     def policy_gradient(self, actor: Linearization, actions: Array, weights: Array, restraint: float = 0.0) -> Array:
-        """The mean of Ψ ∇log π(a|s) + ent_coef·∇H(π(·|s)), for the weights Ψ.
+        """The mean of Ψ ∇log π(a|s) + ent_coef·∇H(π(·|s)), for the weights Ψ, and the pull of the two floors.
 
         A Gaussian's mean μ beyond the action bounds costs ½·restraint·(|μ| − 1)².
         """
@@ -113,6 +119,10 @@ class PolicyGradientAlgorithm(OnPolicy):
         ascent = like(weights, z).reshape(-1, 1) * distribution.score(z, like(actions, z))
         if ent_coef := self.value_of(self.ent_coef):
             ascent += ent_coef * distribution.entropy_gradient(z)
+        share, std_share = self.value_of(self.entropy_floor), 0.0 if self.use_sde else self.value_of(self.std_floor)
+        if share or std_share:
+            least_std = std_share * math.exp(self.policy.log_std_init)
+            ascent += root_mean_square(precise(weights)) * distribution.floor_gradient(z, share, least_std)
         if restraint:
             ascent -= restraint * distribution.excess(z)
         return actor.gradient(ascent / len(z))
@@ -180,8 +190,8 @@ class PolicyGradientAlgorithm(OnPolicy):
 
     def train(self) -> None:
         """Make one update from `rollout_buffer`, and log it."""
-        if self.trajectory.users_buffer is None and self._needs_centring():
-            self._centre_values()
+        if self.trajectory.users_buffer is None and needs_centring(self):
+            centre_values(self)
         batch = self._batch()
         if not len(batch.actions):  # The simulator has done nothing but reset.
             return
@@ -220,44 +230,13 @@ class PolicyGradientAlgorithm(OnPolicy):
         follow_observations(self.policy, observations, *self._units_kl())
         follow_returns(self.policy, returns)
 
-    def _needs_centring(self) -> bool:
-        """Whether the policy's first rewards lie far from 0, or later ones far from those before them."""
-        rollout, policy = self.trajectory, self.policy
-        if not policy.standardize or rollout.edited or not self.value_of(self.lr_schedule):
-            return False
-        rewards, terminated = rollout.rows((rollout.rewards, rollout.terminated))
-        return has_free_level(terminated, self.rollout_buffer.gamma) and (
-            is_off_centre(rewards) if policy.needs_first_units else is_new_level(self._extreme_rewards, rewards)
-        )
-
-    def _centre_values(self) -> float:
-        """Add to V the constant that a critic would need many updates to learn, and return it.
-
-        The mean TD error is then one standard deviation of the rewards below 0, so that V errs on the high side.
-        """
-        rollout, γ, self._extreme_rewards = self.trajectory, self.rollout_buffer.gamma, ()
-        rewards, values, next_values = rollout.rows((rollout.rewards, *rollout.present_values()))
-        mean, spread = mean_and_spread(rewards)
-        δ = mean + float((γ * next_values - values).mean())
-        return ValueUnit([self.policy.value_net]).shift((δ + spread) / (1 - γ))
-
-    @contextmanager
-    def _rewards_limited(self) -> Iterator[None]:
-        """For the block, a lone huge reward of the rollout is clipped. It would swamp the critic and the optimiser."""
-        rollout, raw = self.trajectory, self.trajectory.rewards
-        if self.policy.standardize:
-            self._extreme_rewards = with_extremes(self._extreme_rewards, rollout.rows(raw))
-            rollout.rewards = raw.clip(*reward_bounds(self._extreme_rewards))
-        try:
-            yield
-        finally:
-            rollout.rewards = raw
-
     def _batch(self) -> Batch:
         rollout = self.trajectory
         rollout.take_users_estimates()
-        with self._rewards_limited():
-            columns = rollout.rows((rollout.choices, rollout.advantages, rollout.returns))
+        with rewards_limited(self):
+            advantages, returns = rollout.advantages, rollout.returns
+        note_signals(self)
+        columns = rollout.rows((rollout.choices, with_novelty(self, advantages, rollout.observations), returns))
         columns = (rollout.input_rows(self.max_sequence_length), *columns)
         return Batch(*self.policy.networks().actor.own(columns))
 
@@ -276,15 +255,8 @@ class PolicyGradientAlgorithm(OnPolicy):
 
     def _describe_rollout(self) -> Stats:
         rollout = self.trajectory
-        return self._describe_policy() | describe_critic(*rollout.rows((rollout.values, rollout.returns)))
-
-    def _describe_policy(self) -> Stats:
-        distribution, outputs = self.policy.distribution, self.trajectory.rows(self.trajectory.notes["outputs"])
-        entropy = float(distribution.entropy(outputs).mean())
-        stats = {"entropy": entropy, "entropy_loss": -entropy}
-        if distribution.real:
-            stats["std"] = float(namespace(outputs).exp(distribution.real.split(outputs)[1]).mean())
-        return stats
+        stats = describe_policy(rollout) | describe_critic(*rollout.rows((rollout.values, rollout.returns)))
+        return stats | {"novelty_weight": novelty_weight(self)}
 
     # Building
 
@@ -373,10 +345,3 @@ class PolicyGradientAlgorithm(OnPolicy):
 
     def _lazy_locals(self) -> Lazy:
         return self.trajectory.lazy_locals()
-
-
-def describe_critic(values: Array, targets: Array) -> Stats:
-    errors = precise(targets) - values
-    spread, left = (root_mean_square(x - x.mean()) for x in (precise(targets), errors))
-    explained = 1 - (left / spread) ** 2 if spread else math.nan
-    return {"value_loss": root_mean_square(errors) ** 2, "explained_variance": explained}

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 
 from sb3_ac_family.experience.locals import Lazy
+from sb3_ac_family.experience.reward_levels import centre_values, needs_centring
 from sb3_ac_family.experience.rollout import ESTIMATES, Rollout
 from sb3_ac_family.maths.arrays import (
     Array,
@@ -139,8 +140,8 @@ class SB3Rollout(Rollout, RolloutBuffer):  # type: ignore[override]
             self.renew_users_buffer()
         if (buffer := self.users_buffer) is not None:
             self._fill(buffer)
-            if self._model._needs_centring():  # The buffer has the values from before the shift.
-                shift = self._model._centre_values()
+            if needs_centring(self._model):  # The buffer has the values from before the shift.
+                shift = centre_values(self._model)
                 buffer.values += shift
                 buffer.rewards += self.gamma * shift * self.truncated
             buffer.compute_returns_and_advantage(self._present_values(), self.dones[-1])

@@ -9,12 +9,20 @@ LinearMap = Callable[[Array], Array]
 
 
 def conjugate_gradient(
-    product: LinearMap, b: Array, max_steps: int, precondition: LinearMap | None = None, tolerance: float = 1e-5
+    product: LinearMap,
+    b: Array,
+    max_steps: int,
+    precondition: LinearMap | None = None,
+    tolerance: float = 1e-5,
+    slack: float = 0.0,
 ) -> Array:
     """Solve Ax = b for a symmetric positive semi-definite A (Hestenes and Stiefel, 1952).
 
     It stops when ‖b − Ax‖ ≤ `tolerance` ‖b‖, or when A has no curvature left along the search direction. Both tests
     are relative, so the direction of x does not depend on the size of b. `precondition` approximates v ↦ A⁻¹v.
+
+    It also stops when ‖b − Ax‖ ≤ `slack` ‖x‖. If no eigenvalue of A is below λ, the relative error of x is then at most
+    `slack` / λ.
     """
     xp, b = namespace(b), precise(b)
     x, scale = xp.zeros_like(b), norm(b)
@@ -33,6 +41,6 @@ def conjugate_gradient(
         steepest = max(steepest, curvature / length)
         x += alignment / curvature * direction
         residual = residual - alignment / curvature * image
-        if norm(residual) <= tolerance:
+        if norm(residual) <= max(tolerance, slack * norm(x)):
             break
     return x * scale

@@ -18,6 +18,8 @@ from sb3_ac_family.maths.arrays import Array, cast, like, log_sigmoid, namespace
 Metric = Callable[[Array], Array]
 NEVER = -1e9
 """The logit of what a mask forbids. Its probability is exactly 0, and since it is finite, so is 0 · log 0."""
+ENTROPY_PULL, STD_PULL = 0.2, 0.4
+"""How hard the floors pull, beside a policy gradient whose weights have a root mean square of 1."""
 
 
 class Distribution(ABC):
@@ -57,6 +59,16 @@ class Distribution(ABC):
     @abstractmethod
     def fisher(self, outputs: Array) -> Metric:
         """The map v ↦ Mv, row by row, where M = E[score scoreᵀ]."""
+
+    def floor_gradient(self, outputs: Array, share: float, least_std: float) -> Array:
+        """The pull on z in each state that has too little entropy, and 0 in any other.
+
+        For discrete actions the floor is a `share` of the highest entropy that the mask allows. Below it, the pull is
+        the gradient of floor·log H − H. Unlike ∂H/∂z, that does not vanish as the policy becomes deterministic.
+        """
+        floor = share * self.entropy(outputs * (abs(outputs) >= -NEVER))
+        shortfall = (floor / self.entropy(outputs).clip(1e-6) - 1).clip(0)
+        return ENTROPY_PULL * shortfall[:, None] * self.entropy_gradient(outputs)
 
     def probabilities(self, outputs: Array) -> Array:
         """Of each option of the discrete actions, laid out like a mask."""
@@ -243,6 +255,12 @@ class Gaussian(Distribution):
         gradient[:, self._size :] = 1
         return gradient
 
+    def floor_gradient(self, outputs: Array, share: float, least_std: float) -> Array:
+        """The pull on log σ is at its full a quarter below `least_std`. It yields where noise is most of the cost."""
+        xp, (mean, log_std) = namespace(outputs), self.split(outputs)
+        shortfall = 1 - xp.exp(log_std) / max(least_std, 1e-30)
+        return _beside(xp.zeros_like(mean), STD_PULL * (4 * shortfall.clip(0, 0.25)))
+
     def kl(self, outputs: Array, other: Array) -> Array:
         xp, (shift, log_ratio) = namespace(outputs), self.split(outputs - other)
         distance = shift * xp.exp(-self.split(other)[1])
@@ -296,6 +314,9 @@ class Mixed(Distribution):
 
     def entropy_gradient(self, outputs: Array) -> Array:
         return _beside(*self._each("entropy_gradient", self.split(outputs)))
+
+    def floor_gradient(self, outputs: Array, share: float, least_std: float) -> Array:
+        return _beside(*self._each("floor_gradient", self.split(outputs), (share,) * 2, (least_std,) * 2))
 
     def kl(self, outputs: Array, other: Array) -> Array:
         return sum(self._each("kl", self.split(outputs), self.split(other)))

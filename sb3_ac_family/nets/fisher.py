@@ -13,9 +13,6 @@ from sb3_ac_family.memory import require_memory
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.spaces.observations import Observations
 
-MEASURED_ROWS = 4096
-"""In a batch of twice as many states or more, about so many measure a step's KL divergence."""
-
 
 class Fisher:
     """F = mean of JᵀMJ over the states, exact in the actions. See `maths.distributions` for J and M."""
@@ -47,7 +44,10 @@ class Fisher:
 
 
 class SampledFisher:
-    """F on one state in `factor`, to solve with. A step is measured on other states, since its own understate it."""
+    """F on one state in `factor`, to solve with.
+
+    A step is measured on another sample, twice as large, since F's own states understate it.
+    """
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class SampledFisher:
         states: Observations,
         π: Linearization,
         distribution: Distribution,
-        damping: Array,
+        damping: float,
         factor: int,
         rng: np.random.Generator,
     ) -> None:
@@ -67,21 +67,19 @@ class SampledFisher:
             return chosen, actor.linearize(chosen)
 
         self._actor, self._distribution, self.damping = actor, distribution, damping
-        self._states, self._measured = sample(len(π.outputs) // MEASURED_ROWS)
-        solved = sample(factor)[1]
-        self._F, self._samples_differ = Fisher(solved, distribution), solved is not self._measured
+        self._states, self._measured = sample(factor // 2)
+        self._F = Fisher(sample(factor)[1], distribution)
 
     def damped_product(self, v: Array) -> Array:
         return self._F.product(v) + self.damping * v
 
-    def assess(self, x: Array, g: Array) -> tuple[float, float]:
-        """xᵀFx, and the relative residual of x as a solution of (F + damping) x = g."""
-        Fx = self._F.product(x)
-        if self._samples_differ:
-            xFx = 2 * Fisher(self._measured, self._distribution).predicted_kl(x)
-        else:
-            xFx = max(dot(precise(x), precise(Fx)), 0.0)
-        return xFx, norm(g - Fx - self.damping * x) / norm(precise(g)) if xFx > 0 else 0.0
+    def residual(self, x: Array, g: Array) -> float:
+        """What x leaves of g in (F + damping) x = g, as a share of its length."""
+        return norm(g - self.damped_product(x)) / (norm(precise(g)) or 1.0)
+
+    def curvature(self, x: Array) -> float:
+        """xᵀFx."""
+        return 2 * Fisher(self._measured, self._distribution).predicted_kl(x)
 
     def measured_kl(self) -> float:
         """The mean KL divergence from the policy that F was made of to the actor as it is now."""
@@ -90,10 +88,8 @@ class SampledFisher:
             return float(self._distribution.kl(precise(old), precise(new)).mean())
 
 
-def kronecker_preconditioner(
-    network: Network, actor: Linearization, scores: np.ndarray, diagonal: np.ndarray | float
-) -> LinearMap:
-    """K-FAC's approximation to v ↦ (F + diagonal)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
+def kronecker_preconditioner(network: Network, actor: Linearization, scores: np.ndarray, damping: float) -> LinearMap:
+    """K-FAC's approximation to v ↦ (F + damping)⁻¹v (Martens and Grosse, 2015), from the scores of sampled actions.
 
     Layers count as independent, and a linear layer's block as E[xxᵀ] ⊗ E[ggᵀ] for its input x and output gradient g.
     The network must be one that the kernels compute.
@@ -102,11 +98,8 @@ def kronecker_preconditioner(
     require_memory(n_bytes, f"kfac=True on a layer with {network.width:,} inputs", "Use kfac=False.")
     blocks: list[tuple[int, Callable[..., tuple[np.ndarray, ...]]]] = []
     chunks = actor.map_chunks(lambda rows, chunk: chunk.backpropagate(scores[rows]))  # type: ignore[attr-defined]
-    pieces = network.split(np.broadcast_to(diagonal, network.size))
-    dampings = {parameter: float(piece.max()) for parameter, piece in zip(network.parameters, pieces, strict=True)}
     for steps in zip(*chunks, strict=True):
         layer, x, dy = steps[0][0], *(np.concatenate([step[part] for step in steps]) for part in (1, 2))
-        damping = dampings[layer.parameters[0]]
         if layer.kind == LINEAR:
             blocks.append((2, _linear_block(x, dy, damping)))
         elif layer.kind == APPEND:  # The Fisher matrix of log standard deviations is exactly 2I.

@@ -37,10 +37,17 @@ class SmallCNN(BaseFeaturesExtractor):
         features_dim: The width of the linear layer.
         channels: Of the first convolution.
         normalized_image: Whether bytes come as they are, not divided by 255.
+        layer_norm: Scale each channel of an image to a root mean square of 1, and put LayerNorm before each ReLU.
+            Otherwise a channel with one small object, such as a ball, counts for little beside a wall.
     """
 
     def __init__(
-        self, observation_space: Any, features_dim: int = 128, channels: int = 16, normalized_image: bool = False
+        self,
+        observation_space: Any,
+        features_dim: int = 128,
+        channels: int = 16,
+        normalized_image: bool = False,
+        layer_norm: bool = True,
     ) -> None:
         super().__init__(observation_space, features_dim)
         self._moves_channels = _has_channels_last(observation_space)
@@ -53,11 +60,24 @@ class SmallCNN(BaseFeaturesExtractor):
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(int(np.prod(shape)), features_dim), nn.ReLU())
         # Bytes in a grid are often codes, such as MiniGrid's 0 to 10, which SB3's division by 255 would flatten.
         self._holds_bytes = is_image_space(observation_space) and not normalized_image
+        self.layer_norm = layer_norm
+        self.register_buffer("has_layer_norm", th.tensor(float(layer_norm)))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + "layers.0.weight" in state_dict:  # Format 2 had no LayerNorm, and its weights suit only that.
+            self.layer_norm = bool(state_dict.setdefault(prefix + "has_layer_norm", th.tensor(0.0)))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, images: th.Tensor) -> th.Tensor:
         if self._holds_bytes:
             images = th.log1p(255 * images) / 2
-        return self.layers(images.permute(0, 3, 1, 2) if self._moves_channels else images)
+        x = images.permute(0, 3, 1, 2) if self._moves_channels else images
+        if not self.layer_norm:
+            return self.layers(x)
+        x = x * (x.square().mean((2, 3), keepdim=True) + 1e-6).rsqrt()
+        for layer in self.layers:
+            x = layer(nn.functional.layer_norm(x, x.shape[1:]) if isinstance(layer, nn.ReLU) else x)
+        return x
 
 
 class CombinedWithGrids(CombinedExtractor):

@@ -16,6 +16,8 @@ from sb3_ac_family.nets.network import Linearization, Network
 CHUNK_ROWS, CHUNK_NUMBERS = 4096, 2**22
 """A chunk has at most so many rows, and so many numbers in its inputs. On a GPU it has `GPU_FACTOR` times as many."""
 GPU_FACTOR = 16
+CACHED_NUMBERS, FEWEST_ROWS = 2**18, 64
+"""On the CPU a chunk of wide rows is smaller still, so that it stays in the cache."""
 KEPT_NUMBERS = 2**24
 """A linearization holds the activations of so many input numbers, or on a GPU of `GPU_FACTOR` times as many."""
 BATCHED_ROWS_SIZE = 200_000
@@ -33,6 +35,8 @@ class TorchNetwork(Network):
         self._factor = 1 if device.type == "cpu" else GPU_FACTOR
         self.has_second_derivative: bool | None = None
         """None until a batch has settled it for every parameter."""
+        # Two passes forward take half the time of a convolution's second derivative. A GPU rounds too much for them.
+        self.prefers_differences = device.type == "cpu" and any(p.ndim == 4 for p in self.parameters)
 
     def own(self, batch: Any) -> Any:
         return on_device(batch, self.device)
@@ -40,7 +44,8 @@ class TorchNetwork(Network):
     def chunk_rows(self, inputs: Any) -> int:
         if self._whole_batches:
             return n_rows(inputs)
-        return min(CHUNK_ROWS * self._factor, self._rows_in(CHUNK_NUMBERS, inputs))
+        rows = min(CHUNK_ROWS * self._factor, self._rows_in(CHUNK_NUMBERS, inputs))
+        return min(rows, max(self._rows_in(CACHED_NUMBERS, inputs), FEWEST_ROWS)) if self._factor == 1 else rows
 
     def kept_rows(self, inputs: Any) -> int:
         return min(16 * CHUNK_ROWS * self._factor, self._rows_in(KEPT_NUMBERS, inputs))
@@ -94,7 +99,8 @@ class TorchLinearization(Linearization):
 
     def tangent(self, v: th.Tensor) -> th.Tensor:
         v = v.to(self.outputs)
-        return self._exact_tangent(v) if self._differentiates_twice else self._difference(v)
+        is_exact = not self._network.prefers_differences and self._differentiates_twice
+        return self._exact_tangent(v) if is_exact else self._difference(v)
 
     @cached_property
     def _transposed_map(self) -> tuple[th.Tensor, th.Tensor]:

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from sb3_ac_family.adapters.base import innermost, layers_of, shares_envs
 from sb3_ac_family.adapters.evaluations import EnvProxy, callbacks_in
 from sb3_ac_family.adapters.vec_env import TransposedAdapter
+from sb3_ac_family.core.diagnosis import Diagnosis
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.experience.locals import is_given
 from sb3_ac_family.maths.robust import with_extremes
@@ -196,6 +197,8 @@ class WorkerPool:
         known = Counter(model._extreme_rewards)  # Each worker began with these, and they must count once.
         found = [reward for own in positions for reward in (Counter(own.extreme_rewards) - known).elements()]
         model._extreme_rewards = with_extremes(model._extreme_rewards, np.array(found))
+        model._n_signals += sum(own.n_signals - model._n_signals for own in positions)
+        model._diagnosis = Diagnosis.joined([own.diagnosis for own in positions])
         if _stateful_wrapper(model):
             return False
         Position.joined(positions).give_to(model)

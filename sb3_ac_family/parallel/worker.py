@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.core.policy_gradient import Batch
 from sb3_ac_family.experience.collector import Collector, Model
+from sb3_ac_family.experience.reward_levels import centre_values, needs_centring
 from sb3_ac_family.maths.arrays import concatenate, copied, take
 from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.parallel.processes import Channel
@@ -29,12 +30,15 @@ class Position(NamedTuple):
     has_masks: bool = False
     """Whether the policy still remembers any."""
     extreme_rewards: tuple[float, ...] = ()
+    n_signals: int = 0
+    diagnosis: Any = None
 
     @classmethod
     def of(cls, model: Model) -> "Position":
         memory = model.trajectory.memory_before(model.trajectory.pos)
         observations, starts, masks = model.collector.position()
-        return cls(observations, starts, masks, memory, model.policy.seen_masks is not None, model._extreme_rewards)
+        found = model.policy.seen_masks is not None, model._extreme_rewards, model._n_signals, model._diagnosis
+        return cls(observations, starts, masks, memory, *found)
 
     @classmethod
     def joined(cls, positions: list["Position"]) -> "Position":
@@ -115,10 +119,11 @@ class Worker(BaseCallback):
         self._start, self._steps, self._infos = (model._last_obs, model._last_episode_starts), [], []
         if not model.collect_rollouts(model.env, self, model.rollout_buffer, model.n_steps):
             return None
+        model._diagnosis.observe(model)
         model._update_learning_rate(self.shared_policy.optimizer)
-        if model._needs_centring():
+        if needs_centring(model):
             with self._lock, self._shared.publishing():
-                model._centre_values()
+                centre_values(model)
         self._batch = model._batch()
         if self._lacks_units():
             self._adapt_units(only_first=True)

@@ -18,7 +18,7 @@ from sb3_ac_family.envs import FiniteMDPVecEnv
 from sb3_ac_family.maths.arrays import to_numpy
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
 from tests.algorithms.recording import small_mdp
-from tests.networks import VECTOR, plain
+from tests.networks import VECTOR, both_paths, on_path, plain, vector
 from tests.probes import Probe, same, set_table, weights
 
 EXACT = {
@@ -26,6 +26,9 @@ EXACT = {
     "cg_damping": 0,
     "cg_max_steps": 50,
     "normalize_advantage": False,
+    "momentum": 0,
+    "entropy_floor": 0,
+    "novelty_coef": 0,
     "policy_kwargs": plain(net_arch=[]),
 }
 DISTRIBUTIONS = {
@@ -109,6 +112,19 @@ def test_the_natural_gradient_of_a_table_is_the_advantage():
     model.train()
     excess = logits(model, np.arange(2)) - np.log(probabilities) - 0.5 * advantages
     np.testing.assert_allclose(np.ptp(excess, axis=1), 0, atol=1e-3)
+
+
+@both_paths
+def test_momentum_adds_a_share_of_the_last_direction(path):
+    class Scripted(NPG):
+        def solve(self, product, g, precondition):
+            return 0 * g + next(solutions)
+
+    solutions = iter([1.0, -2.0, 4.0])
+    model = Scripted("MlpPolicy", Probe(), n_steps=8, step_size=0.01, momentum=0.5, policy_kwargs=plain(net_arch=[]))
+    on_path(path, model)
+    before = vector(model.policy.action_net)
+    np.testing.assert_allclose(vector(model.learn(24).policy.action_net) - before, 0.01 * (1 - 1.5 + 3.25), atol=1e-6)
 
 
 def test_the_sampled_gradient_and_fisher_products_are_the_exact_ones():

@@ -118,8 +118,8 @@ def test_learns_from_pixels():
 
 @pytest.mark.parametrize("algorithm", [REINFORCE, QActorCritic, TDLambdaActorCritic, A3C, NPG])
 def test_the_entropy_bonus_alone_evens_out_the_policy(algorithm):
-    options = {} if algorithm is TDLambdaActorCritic else {"n_steps": 8}
-    options |= {"target_kl": 0.01} if algorithm is NPG else {}  # Longer steps would carry it past even.
+    options = {} if algorithm is TDLambdaActorCritic else {"n_steps": 8, "entropy_floor": 0}
+    options |= {"target_kl": 0.01, "cg_damping": 0.1} if algorithm is NPG else {}  # Longer steps would pass even.
     model = algorithm(
         "MlpPolicy", Probe(reward=lambda *_: 0.0), ent_coef=0.1, seed=0, policy_kwargs=plain(net_arch=[]), **options
     )

@@ -46,6 +46,8 @@ OTHER_VALUES = {
 def another_value(name, value):
     if name in OTHER_VALUES:
         return OTHER_VALUES[name]
+    if callable(value):
+        return 0.9
     if value is None or isinstance(value, bool):
         return value is False
     return value // 2 or 2 if isinstance(value, int) else value / 2 or 0.3

@@ -133,7 +133,5 @@ def test_a_whole_action_next_to_a_bound_is_learned():
     case = case_of("NPG")
     env = case.env(spaces.Discrete(1), spaces.Box(0, 4, (1,), np.int64), reward=lambda _, a: -abs(a[0] - 3.0), length=1)
     assert case.model(env).learn(case.bandit_steps).predict(0, deterministic=True)[0] == [3]
-    policy = (
-        case.model(env, std_damping=0).learn(case.bandit_steps).policy
-    )  # σ must be free to fall below a bin's width.
+    policy = case.model(env, std_floor=0).learn(case.bandit_steps).policy  # σ must be free to fall below a bin's width.
     assert policy.evaluate_actions(th.zeros(1), th.tensor([[3]]))[1].exp() > 0.9

@@ -54,3 +54,10 @@ def test_tensors_give_what_arrays_do(preconditioned):
     solution = solve(*map(th.tensor, system(3)))
     assert isinstance(solution, th.Tensor)
     np.testing.assert_allclose(solution, solve(*system(3)))
+
+
+def test_slack_ends_it_early_within_the_error_that_it_promises():
+    curvatures, b, products = np.linspace(0.1, 2, 50), np.ones(50), []
+    x = conjugate_gradient(lambda v: products.append(v) or curvatures * v, b, 50, slack=0.1 * 0.1)
+    assert len(products) < 10
+    assert np.linalg.norm(x - b / curvatures) <= 0.1 * np.linalg.norm(x)

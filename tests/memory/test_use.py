@@ -14,6 +14,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks.cue import Cue
 from sb3_ac_family import A3C, NPG, REINFORCE, PathwisePG, QActorCritic, TDLambdaActorCritic, with_masks
+from sb3_ac_family.nets.grids import SmallCNN
 from sb3_ac_family.parallel.envs import make_envs
 from tests.networks import VECTOR, randomize
 from tests.parallel.helpers import Watcher
@@ -121,6 +122,18 @@ def test_a_small_grid_gets_a_convolution(space, channels):
     model = NPG("CnnPolicy", Probe(space), n_steps=8).learn(1)
     assert next(part for part in model.policy.modules() if isinstance(part, th.nn.Conv2d)).in_channels == channels
     assert model.predict(space.sample())[0].shape == ()
+
+
+def test_weights_from_before_the_grids_had_layer_norm_keep_their_network():
+    earlier = SmallCNN(MINATAR, layer_norm=False)
+    weights, images = earlier.state_dict(), th.rand(3, 10, 10, 4).round()
+    del weights["has_layer_norm"]
+    loaded, new = SmallCNN(MINATAR), SmallCNN(MINATAR)
+    loaded.load_state_dict(weights)
+    assert th.equal(loaded(images), earlier.layers(images.permute(0, 3, 1, 2)))
+    th.testing.assert_close(new(images * th.tensor([0.1, 1, 5, 9])), new(images), atol=1e-3, rtol=0)
+    new.load_state_dict(loaded.state_dict())
+    assert th.equal(new(images), loaded(images))
 
 
 def test_codes_in_a_grid_of_bytes_are_learned_from():

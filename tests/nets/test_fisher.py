@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from torch import nn
 
 from sb3_ac_family import NPG
 from sb3_ac_family.nets import compiled, in_torch
 from sb3_ac_family.nets.fisher import Fisher, kronecker_preconditioner
-from tests.networks import ACTION_KINDS, VECTOR, on_path, plain, random_policy
+from tests.networks import ACTION_KINDS, VECTOR, on_path, plain, random_policy, randomize
+from tests.probes import Probe
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)
 
@@ -37,6 +39,19 @@ def test_tensors_and_chunks_give_the_same_products(kind, monkeypatch):
     monkeypatch.setattr(in_torch, "KEPT_NUMBERS", 18)
     for path in ("NumPy", "torch"):
         np.testing.assert_allclose(products(path), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_convolutions_product_by_differences_is_close_to_the_exact_one():
+    policy = NPG("CnnPolicy", Probe(spaces.Box(0, 1, (6, 6, 3), bool)), seed=0).policy
+    randomize(policy, 0.1)
+    actor, images = policy.networks().actor, th.rand(64, 6, 6, 3) < 0.2
+    v = actor.linearize(images).gradient(th.randn(64, 2))
+    assert actor.prefers_differences
+    quick = Fisher(actor.linearize(images), policy.distribution).product(v)
+    actor.prefers_differences = False
+    exact = Fisher(actor.linearize(images), policy.distribution).product(v)
+    assert actor.has_second_derivative is not False
+    assert (quick - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("chunk_rows", [512, 3])

@@ -23,6 +23,8 @@ def test_every_class_has_a_file_in_the_present_format():
 def test_a_model_opens_whole_and_goes_on_learning(path):
     model = CLASSES[path.stem].load(path, env=env_id(path.stem))
     now, record = describe(model), json.loads(path.with_suffix(".json").read_text())
+    if record.pop("std_damping", 0):
+        assert model.std_floor == NPG.settings["std_floor"].default
     for name, then in record.items():
         if name == "q_standard_errors" and path.parent.name == "format_1":
             # That release gave 0 where all returns were equal, and errors from so few episodes that they often missed.
