@@ -51,6 +51,7 @@ nav:
       - batched.md
       - masks-and-memory.md
       - agents.md
+      - imitation.md
       - saving.md
       - zoo.md
       - comparing.md

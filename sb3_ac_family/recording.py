@@ -19,6 +19,7 @@ from sb3_ac_family.core.tabular import TabularAlgorithm
 from sb3_ac_family.experience.normalization import Normalization, raw_rewards
 from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
 from sb3_ac_family.logs import cells
+from sb3_ac_family.logs.gaussian import density, is_real_box, normal_of, require_plain_gaussian
 from sb3_ac_family.maths.arrays import concatenate, copied, leaves, on_host
 from sb3_ac_family.parallel.playback import Playback
 from sb3_ac_family.policies.tabular import softened
@@ -29,7 +30,7 @@ GOES_ON, BEGINS, UNKNOWN = range(3)
 
 
 class RecordLog(BaseCallback):
-    """Records a run with discrete actions, for `evaluate_logged` and `learn_from`. It may serve several runs.
+    """Records a run for `evaluate_logged`, `learn_from` and `imitate`. It may serve several runs.
 
     It works with this package's classes, with SB3's and sb3-contrib's on-policy ones, and with `DQN` and `QRDQN`.
     Observations and rewards are as they were before `VecNormalize`.
@@ -62,8 +63,10 @@ class RecordLog(BaseCallback):
 
     def _init_callback(self) -> None:
         model, kind = self.model, type(self.model)
-        if not isinstance(model.action_space, COUNTABLE):
-            raise ValueError(f"RecordLog needs discrete actions that have no parts, not {model.action_space}.")
+        if is_real_box(model.action_space):
+            require_plain_gaussian(model)
+        elif not isinstance(model.action_space, COUNTABLE):
+            raise ValueError(f"RecordLog needs discrete actions or a Box of floats, not {model.action_space}.")
         refuse_gymnasiums_normalizer(model.env, "which keeps no raw observations for RecordLog. Use VecNormalize.")
         is_epsilon_greedy = kind.predict in (DQN.predict, QRDQN.predict) and (
             kind._sample_action is OffPolicyAlgorithm._sample_action
@@ -129,9 +132,14 @@ class RecordLog(BaseCallback):
         ends, truncated, following = self._outcome(step, arrived)
         is_real = np.ones(len(ends), bool) if step.idle is None else ~on_host(step.idle)
         is_waiting = isinstance(model, TabularPrediction) and model.num_timesteps - len(ends) >= model._total_timesteps
+        chances = (
+            self._densities(actions)
+            if is_real_box(model.action_space)
+            else self._chances(actions, masks, links).clip(max=1.0)
+        )
         row = {
             "observation": self._seen, "action": actions if actions.ndim == 1 else _objects(actions),
-            "reward": rewards.astype(float), "probability": self._chances(actions, masks, links).clip(max=1.0),
+            "reward": rewards.astype(float), "probability": chances,
             "truncated": truncated, "next_observation": following,
             "action_mask": np.full(len(ends), None) if masks is None else _objects(masks.astype(int)),
             "ends": ends, "link": links, "env": envs, "is_real": is_real,
@@ -186,6 +194,16 @@ class RecordLog(BaseCallback):
             return np.exp(self.locals["log_probs"].cpu().numpy().astype(float)).ravel()
         ε = 1.0 if model.num_timesteps - model.n_envs < self.locals["learning_starts"] else model.exploration_rate
         return ε / model.action_space.n + (1 - ε) * (actions == model.predict(model._last_obs, deterministic=True)[0])
+
+    def _densities(self, actions: np.ndarray) -> np.ndarray:
+        model = self.model
+        if isinstance(model, FamilyAlgorithm):
+            codec, outputs = model.policy.action_codec, on_host(model.trajectory.notes["outputs"][model.trajectory.pos])
+            mean, log_std = codec.distribution.split(outputs.astype(float))
+            mean, std = codec.unclipped(mean), codec.radius * np.exp(log_std)
+        else:
+            mean, std = normal_of(model.policy, self.locals["obs_tensor"])
+        return density(mean, std, actions.reshape(mean.shape), model.action_space)
 
     def _frame(self, with_unfinished: bool) -> pd.DataFrame:
         names = ["observation", "action", "reward", "probability", "truncated", "next_observation"]

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ac_family import checks
-from sb3_ac_family.maths.distributions import Mixed
 from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening
 from sb3_ac_family.spaces.parts import PartsCodec
 from sb3_ac_family.spaces.structure import parts_of
@@ -48,7 +47,7 @@ class FlattenSpaces(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if isinstance(action, np.ndarray) and self._action_space is not None:
-            action = self._action(action)
+            action = self._codec.decode(self._codec.from_flat(action.reshape(1, -1)))[0]
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._observation(observation), reward, terminated, truncated, info
 
@@ -58,12 +57,6 @@ class FlattenSpaces(gym.Wrapper, gym.utils.RecordConstructorArgs):
         if len(flat := self._flat.flattened(observation)) < len(self._flat.spaces):
             raise ValueError(f"The env's observation lacks the part {min(self._flat.spaces.keys() - flat.keys())!r}.")
         return flat
-
-    def _action(self, action: np.ndarray) -> Any:
-        choices, sizes = action.reshape(1, -1).copy(), np.array(self._codec.sizes)
-        if isinstance(self._codec.distribution, Mixed):
-            choices[0, : len(sizes)] = np.floor((choices[0, : len(sizes)] + 1) / 2 * sizes).clip(0, sizes - 1)
-        return self._codec.decode(choices)[0]
 
 
 def _flat_actions(codec: PartsCodec) -> spaces.Space:

@@ -94,6 +94,9 @@ class NPG(PolicyGradientAlgorithm):
     default_steps_per_env = 1536
     normalized_actors = ()
     earlier_defaults: ClassVar = PolicyGradientAlgorithm.earlier_defaults | {"cg_tolerance": 0.0, "momentum": 0.0}
+    after_imitation: ClassVar = PolicyGradientAlgorithm.after_imitation | {
+        "target_kl": DefaultSchedule(0.005, 0.002, 1.0)
+    }
 
     target_kl: PositiveRate | None = setting(
         default=DefaultSchedule(0.03, 0.002, 1.0), doc="α is set so that a step's predicted KL is this."

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -57,6 +57,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     default_steps_per_env = 2000
     default_log_interval = 10
     stops_at_budget = True
+    after_imitation: ClassVar = {"learning_rate": 3e-6}
 
     gae_lambda: Fraction = setting(default=0.8, doc="λ, the decay of both traces. 0 is the one-step actor-critic.")
     learning_rate: Rate = setting(default=DefaultSchedule(2e-4, 1e-5, 1.0), doc="Of the actor.")

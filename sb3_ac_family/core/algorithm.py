@@ -114,6 +114,8 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     _device_is_auto: bool = state()
     _automatic: list[str] = state(saved=True)
     """The settings that were left at a default that follows the envs."""
+    _given: list[str] = state(saved=True)
+    """The settings that the user has chosen."""
     _sized_for: int = state(0, saved=True)
     """The `n_envs` that they were chosen for."""
     _n_changes: int = state(0)
@@ -143,7 +145,16 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         if cls.__module__.startswith("sb3_ac_family.") or parent.__module__.startswith("sb3_ac_family.core."):
             cls.algorithm_name = cls.__name__
 
-    def __init__(self, policy: Any, env: Any, *, _init_setup_model: bool = True, **given: Any) -> None:
+    def __init__(
+        self,
+        policy: Any,
+        env: Any = None,
+        *,
+        observation_space: spaces.Space | None = None,
+        action_space: spaces.Space | None = None,
+        _init_setup_model: bool = True,
+        **given: Any,
+    ) -> None:
         checks.refuse_unknown(type(self).__name__, given, self.all_keywords())
         vars(self).update({name: item.default for name, item in self.states.items() if item.default is not REQUIRED})
         own = {name: item for name, item in self.settings.items() if item.kw_only}
@@ -151,6 +162,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         values["policy_kwargs"] = construction.copy_dicts(values["policy_kwargs"] or {})
         self.collector, self._device_is_auto = Collector(), values["device"] == "auto"
         self._diagnosis = Diagnosis()
+        self._given = [name for name, item in own.items() if item.keyword in given]
         self._automatic = [name for name, value in values.items() if isinstance(value, Auto)]
         sb3_constructor: Any = super().__init__
         taken = inspect.signature(sb3_constructor).parameters
@@ -158,8 +170,9 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         # SB3 is not shown the env, since it would refuse actions that have no bounds.
         sb3_constructor(policy, None, **self.sb3_arguments | for_sb3)
         vars(self).update(values)
-        if env is not None:
-            construction.take_first_env(self, self._wrap_env(self._make_env(env, values), self.verbose), policy)
+        if env is not None or _init_setup_model:
+            env = env if env is None else self._wrap_env(self._make_env(env, values), self.verbose)
+            construction.take_spaces(self, policy, env, observation_space, action_space)
         self._logger = Logger(None, [])  # So that `train` can be called before any `learn`.
         self._choose_defaults()
         if _init_setup_model:
@@ -203,6 +216,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
 
     def _on_setting_changed(self, name: str) -> None:
         self._n_changes += 1
+        self._given = sorted({*self._given, name})
         self._automatic = [other for other in self._automatic if other != name]
         if name == "n_steps":
             construction.choose_auto_defaults(self)

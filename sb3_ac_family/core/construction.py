@@ -17,6 +17,7 @@ from sb3_ac_family.adapters.choice import as_vec_env, with_channels_first
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.nets.features import require_room_to_learn
 from sb3_ac_family.nets.frames import is_frame_stack
+from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening
 from sb3_ac_family.spaces.structure import original_of, parts_of
 from sb3_ac_family.spaces.support import is_made_of
 
@@ -34,14 +35,25 @@ def wrap_env(
     return with_channels_first(as_vec_env(env, monitor), verbose, monitor)
 
 
-def take_first_env(model: Model, env: VecEnv, policy: Any) -> None:
-    if policy == "CnnPolicy" and isinstance(env.observation_space, spaces.Dict):
+def take_spaces(model: Model, policy: Any, env: VecEnv | None, *given: Any) -> None:
+    """Those of the env, or else the `given` observation space and action space."""
+    if any((space is None) == (env is None) for space in given):
+        raise ValueError(
+            f"{type(model).__name__} needs an env or an env id. To learn only from logs, give it env=None with both "
+            "observation_space= and action_space=."
+        )
+    observations, actions = (env.observation_space, env.action_space) if env else given
+    model.check_spaces(observations, original_of(actions))
+    if policy == "CnnPolicy" and isinstance(observations, spaces.Dict):
         raise ValueError("CnnPolicy takes one image. For observations that have parts, use MultiInputPolicy.")
-    if model.use_sde and not is_made_of(env.action_space, (spaces.Box,)):
-        raise ValueError(f"use_sde=True needs continuous actions, not {original_of(env.action_space)}")
-    model.observation_space, model.action_space = env.observation_space, original_of(env.action_space)
-    model.n_envs = env.num_envs
-    replace_env(model, env)
+    if model.use_sde and not is_made_of(actions, (spaces.Box,)):
+        raise ValueError(f"use_sde=True needs continuous actions, not {original_of(actions)}")
+    model.observation_space = (
+        FlatDict.of(observations, MAX_ENTITIES) if needs_flattening(observations) else observations
+    )
+    model.action_space, model.n_envs = original_of(actions), env.num_envs if env else 1
+    if env:
+        replace_env(model, env)
 
 
 def replace_env(model: Model, env: VecEnv) -> None:
@@ -62,8 +74,6 @@ def require_spaces(env: VecEnv, observation_space: spaces.Space, action_space: s
 
 def set_up(model: Model) -> None:
     """Check the settings, which `load` writes without a check, and build the model."""
-    if not hasattr(model, "observation_space"):
-        raise ValueError(f"{type(model).__name__} needs an env or an env id, got None")
     model._is_built = False
     if model._sized_for != model.n_envs:
         choose_auto_defaults(model)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_ac_family.core.tabular import TabularAlgorithm
@@ -17,31 +16,9 @@ from sb3_ac_family.tables.estimates import TOLERATED_BIAS
 
 
 class LearnsFromLogs(TabularAlgorithm):
-    """Hands a log's episodes to the same `update` as `learn` does. It can be built from spaces in place of an env."""
+    """Hands a log's episodes to the same `update` as `learn` does."""
 
     is_off_policy: ClassVar[bool] = True
-
-    def __init__(
-        self,
-        policy: Any,
-        env: Any = None,
-        *,
-        observation_space: spaces.Space | None = None,
-        action_space: spaces.Discrete | None = None,
-        _init_setup_model: bool = True,
-        **given: Any,
-    ) -> None:
-        has_spaces = [space is not None for space in (observation_space, action_space)]
-        if any(has_spaces) if env is not None else _init_setup_model and not all(has_spaces):
-            raise ValueError(
-                f"{type(self).__name__} needs an env or an env id. To learn only from logs, give it env=None with both "
-                "observation_space= and action_space=."
-            )
-        given["_init_setup_model"] = _init_setup_model and env is not None
-        super().__init__(policy, env, **given)
-        if observation_space is not None and action_space is not None:
-            self.observation_space, self.action_space, self.n_envs = observation_space, action_space, 1
-            self._setup_model()
 
     def learn_from(self, log: Any) -> Self:
         """Learn from logged episodes, as `learn` does from those that it plays. Call it again with more.

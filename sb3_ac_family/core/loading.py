@@ -70,6 +70,7 @@ def load(kind: type[Model], file: Reader, env: Any, device: th.device | str, for
         require_same_units(data.get("_raw_inputs"), env)
         data["n_envs"] = env.num_envs
     replaced = {*changes, *file.replacements}
+    data["_given"] = sorted({*data.get("_given", ()), *replaced})
     data["_automatic"] = [name for name in data.get("_automatic", ()) if name not in replaced]
 
     model = kind(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)

@@ -1,7 +1,7 @@
 """The base of the on-policy algorithms with networks: the steps that their updates are made of."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,6 +15,7 @@ from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
 from sb3_ac_family.core.exploration import note_signals, novelty_weight, with_novelty
+from sb3_ac_family.core.imitating import ImitatingAlgorithm
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.declarations import setting, state, unused
 from sb3_ac_family.experience.acting import sampling_actor, sde_actor
@@ -24,6 +25,8 @@ from sb3_ac_family.experience.reward_levels import centre_values, needs_centring
 from sb3_ac_family.experience.rollout import Rollout
 from sb3_ac_family.experience.sb3_rollout import SB3Rollout
 from sb3_ac_family.files.archive import Reader
+from sb3_ac_family.imitation.steps import Steps
+from sb3_ac_family.imitation.values import fit_values
 from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, root_mean_square, take
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (
@@ -58,7 +61,7 @@ class Batch(NamedTuple):
     """The λ-returns: the advantages plus V."""
 
 
-class PolicyGradientAlgorithm(OnPolicy):
+class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
     """Collects a rollout, and hands it to `update`, which a subclass writes."""
 
     policy_aliases: ClassVar = {kind.__name__: kind for kind in (MlpPolicy, CnnPolicy, MultiInputPolicy)} | WITH_MEMORY
@@ -68,6 +71,7 @@ class PolicyGradientAlgorithm(OnPolicy):
     earlier_defaults: ClassVar[dict[str, Any]] = {
         "actor_rate_factor": 1.0, "entropy_floor": 0.0, "std_floor": 0.0, "novelty_coef": 0.0
     }  # fmt: skip
+    after_imitation: ClassVar[dict[str, Any]] = earlier_defaults | {"actor_rate_factor": 0.03}
 
     learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critic.")  # type: ignore[assignment]
     actor_rate_factor: NonNegative = setting(default=1.0, doc="The actor's rate, as a multiple of `learning_rate`.")
@@ -257,6 +261,22 @@ class PolicyGradientAlgorithm(OnPolicy):
         rollout = self.trajectory
         stats = describe_policy(rollout) | describe_critic(*rollout.rows((rollout.values, rollout.returns)))
         return stats | {"novelty_weight": novelty_weight(self)}
+
+    # Imitating
+
+    def _take_units(self, inputs: Any) -> None:
+        if self.policy.standardize:
+            follow_observations(self.policy, self.policy.networks().actor.own(inputs), 0.0, math.inf)
+
+    def _take_spread(self, std: np.ndarray, outputs: np.ndarray) -> None:
+        """With gSDE, σ follows from a matrix, which may have one column for all actions."""
+        log_std = self.policy.log_std.detach()
+        change = np.log(std) - outputs[:, -len(std) :].mean(0)
+        log_std += like(change if log_std.shape[-1] == len(std) else change.mean(), log_std)
+
+    def _start_from(self, steps: Steps, on_pass: Callable[[], Any]) -> None:
+        if not np.isnan(steps.rewards[0]):
+            fit_values(self.policy, steps, self.gamma, self.rng, on_pass)
 
     # Building
 

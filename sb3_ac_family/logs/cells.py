@@ -134,22 +134,32 @@ def each(batch: Column, as_lists: bool = False) -> Iterator[Any]:
     return iter(batch.tolist() if batch.ndim <= 1 + as_lists else batch.copy())
 
 
-def shaped(batch: Column, space: spaces.Space) -> Column:
+def converted(column: pd.Series, function: Any) -> pd.Series:
+    """`function` of what each cell holds. A cell that holds nothing that can be read stays, to be refused later."""
+
+    def convert(cell: Any) -> Any:
+        value = _literal(cell) if isinstance(cell, str) else cell
+        return cell if value is None or _is_empty(value) else function(value)
+
+    return column.map(convert)
+
+
+def shaped(batch: Column, space: spaces.Space, name: str = "observations") -> Column:
     """The batch, nested as `space` is. A file does not keep a tuple and a vector apart."""
     if isinstance(space, spaces.Dict):
         if not (isinstance(batch, dict) and batch.keys() >= space.spaces.keys()):
-            raise ValueError(f"The log's observations must be dicts with the keys of {space}.")
-        return {key: shaped(batch[key], part) for key, part in space.spaces.items()}
+            raise ValueError(f"The log's {name} must be dicts with the keys of {space}.")
+        return {key: shaped(batch[key], part, name) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
         members = tuple(batch.swapaxes(0, 1)) if isinstance(batch, np.ndarray) and batch.ndim > 1 else batch
         if isinstance(members, tuple) and len(members) == len(space):
-            return tuple(map(shaped, members, space.spaces))
+            return tuple(shaped(member, part, name) for member, part in zip(members, space.spaces, strict=True))
     elif not isinstance(batch, dict):
         if isinstance(batch, np.ndarray) and batch.ndim == 4 and sorted(batch.shape[1:]) == sorted(space.shape or ()):
             return batch  # A policy takes an image with its channels at either end.
         if (matrix := flat(batch)).shape[1] == np.prod(space.shape or ()):
             return matrix.reshape(len(matrix), *(space.shape or ()))
-    raise ValueError(f"The log's observations, such as {next(each(batch))!r:.80}, do not fit the space {space}.")
+    raise ValueError(f"The log's {name}, such as {next(each(batch))!r:.80}, do not fit the space {space}.")
 
 
 def factorize_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,10 +10,12 @@ from gymnasium import spaces
 from scipy import special
 
 from sb3_ac_family import checks
+from sb3_ac_family.logs.gaussian import is_real_box, target_densities
 from sb3_ac_family.logs.reading import read_log
-from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, OffPolicyData, TailUncertainty
+from sb3_ac_family.logs.samples import LARGEST_LOG_WEIGHT, OffPolicyData, RealActionData, TailUncertainty
 from sb3_ac_family.logs.targets import given_q, target_chances
 from sb3_ac_family.logs.weights import MissingWeights
+from sb3_ac_family.mdp.policies import is_model
 from sb3_ac_family.tables.estimates import FEWEST_EPISODES, TOLERATED_BIAS
 
 MISMATCH_ERRORS, MISMATCH_FROM_ROUNDING = 4.0, 0.01
@@ -47,7 +49,7 @@ def evaluate_logged(
     bootstrap_truncated: bool = True,
     deterministic: bool = False,
     observation_space: spaces.Space | None = None,
-    action_space: spaces.Discrete | None = None,
+    action_space: spaces.Space | None = None,
 ) -> pd.DataFrame:
     """Estimate what a policy would earn in an episode, from the logged episodes of another policy.
 
@@ -56,35 +58,42 @@ def evaluate_logged(
             `episode`, `observation`, `action`, `reward` and `probability`, which is the behaviour policy's, of the
             action taken. It may have `terminated`, `truncated`, `unfinished`, `next_observation` and `action_mask`.
         target_policy: A table of probabilities or of actions, a function of one observation that returns either, or a
-            trained model without memory, from this package or from SB3.
+            trained model without memory, from this package or from SB3. For real actions, the function returns the
+            mean and σ of a Gaussian, and `probability` is a density.
         gamma: The discount.
         q_values: Q of the target for the doubly robust estimator, as a table or a function of one observation. It must
             not have been fitted on this log. By default, each half of the episodes gets one fitted on the other.
         bootstrap_truncated: Complete the return of a truncated episode with the value of its last state.
         deterministic: Judge the policy that always takes the target's likeliest action.
         observation_space: Needed only for a table over observations that do not count from 0, or that are dicts.
-        action_space: Needed only for probabilities of actions that do not count from 0.
+        action_space: Needed only for a function or a table, if the actions are real or do not count from 0.
 
     Returns:
         A row for each of the estimators `ordinary`, `weighted`, `per_decision` and `doubly_robust`, with its `value`,
-        the `low` and `high` ends of a 95% interval, and its `effective_sample_size`. An interval is infinite where the
-        log cannot tell, and `attrs["why_infinite"]` then has the reason. A value is NaN where much of it lies beyond
-        the last rows of the episodes and cannot be known.
+        the `low` and `high` ends of a 95% interval, and its `effective_sample_size`. Real actions have the first
+        three. An interval is infinite where the log cannot tell, and `attrs["why_infinite"]` then has the reason. A
+        value is NaN where much of it lies beyond the last rows of the episodes and cannot be known.
     """
     gamma, deterministic = checks.fraction("gamma", gamma), checks.boolean("deterministic", deterministic)
     if hasattr(log, "iterate_episodes"):
         observation_space, action_space = log.observation_space, log.action_space
     steps = read_log(log, checks.boolean("bootstrap_truncated", bootstrap_truncated))
-    chances, action_space = target_chances(target_policy, steps, observation_space, action_space, deterministic)
-    q = None if q_values is None else given_q(q_values, steps, observation_space, chances.shape[1])
-    data = OffPolicyData(steps, steps.choices(action_space), chances, gamma, q)
+    actions: Any = target_policy.action_space if is_model(target_policy) else action_space
+    if not is_real_box(actions):
+        chances, actions = target_chances(target_policy, steps, observation_space, actions, deterministic)
+        q = None if q_values is None else given_q(q_values, steps, observation_space, chances.shape[1])
+        data = OffPolicyData(steps, steps.choices(actions), chances, gamma, q)
+    elif deterministic or q_values is not None:
+        raise ValueError("With real actions there is no q_values, and no deterministic=True: no log holds its actions.")
+    else:
+        data = RealActionData(steps, target_densities(target_policy, steps, actions), gamma)
     samples, missing = data.samples(), MissingWeights(data)
 
     G, n = samples.returns, len(samples.returns)
     whole = _diagnostics(samples.log_weights, missing.mean_square(1.0))
     by_step = whole if gamma == 1 else _diagnostics(samples.log_step_weights, missing.mean_square(gamma))
     fault = ""
-    if missing.steps_out_of_reach() >= 1:
+    if not is_real_box(actions) and missing.steps_out_of_reach() >= 1:
         fault = "the target takes actions that the log never shows"
     elif np.ptp(G) <= 1e-12 * np.abs(G).max():
         fault = "all returns were equal, which says nothing about how rare another is"
@@ -108,6 +117,8 @@ def evaluate_logged(
         "per_decision": (samples.per_decision, by_step, spread, spread + abs(weighted)),
         "doubly_robust": (samples.doubly_robust, by_step, min(spread, surprise), min(spread, residual)),
     }
+    if is_real_box(actions):
+        del estimators["doubly_robust"]
     rows, faults = {}, {}
     for name, (terms, weights, outlier, leverage) in estimators.items():
         value, tail = float(terms.mean()), tails

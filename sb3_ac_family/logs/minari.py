@@ -10,11 +10,11 @@ from sb3_ac_family.logs.cells import each
 
 
 def from_minari(dataset: Any, probability: str | None = "probability") -> pd.DataFrame:
-    """The log of a Minari dataset with `Discrete` actions.
+    """The log of a Minari dataset.
 
     Args:
         dataset: A `MinariDataset` that was collected with `record_infos=True`.
-        probability: The key under which the info of each step holds the chance of the action that made the step.
+        probability: The key under which each step's info holds the chance or density of the action that made the step.
             None leaves the column out.
     """
     columns: dict[str, list[Any]] = defaultdict(list)

@@ -1,8 +1,9 @@
 """A user's DataFrame, checked and laid out as whole episodes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -32,10 +33,12 @@ class Log:
     order: np.ndarray | slice
     """The DataFrame's row for each step."""
     states: np.ndarray
-    actions: np.ndarray
+    given_actions: Column
     rewards: np.ndarray
+    """NaN if the log has none."""
     probabilities: np.ndarray | None
     ends: np.ndarray
+    terminated: np.ndarray
     cut_at: np.ndarray
     """For each episode, the state whose value is to complete its return, or −1."""
     is_open: np.ndarray
@@ -51,6 +54,22 @@ class Log:
     @property
     def starts(self) -> np.ndarray:
         return np.append(0, self.ends[:-1] + 1)
+
+    @cached_property
+    def actions(self) -> np.ndarray:
+        """For actions that are one whole number each."""
+        actions = cells.flat(self.given_actions)
+        several = np.arange(len(actions)) < (actions.shape[1] > 1)
+        self.refuse("action", several, "but an action must be one number. numpy.ravel_multi_index makes one of several")
+        if actions.dtype.kind == "f":
+            is_wrong = (actions != np.rint(actions)) | (np.abs(actions) >= 2**53)
+            self.refuse(
+                "action", is_wrong[:, 0], "which is not a whole number. For real actions, give a Box as action_space"
+            )
+        return np.asarray(actions[:, 0], np.int64)
+
+    def actions_in(self, space: spaces.Space) -> Column:
+        return cells.shaped(self.given_actions, space, "actions")
 
     def refuse(self, name: str, wrong_steps: np.ndarray, why: str) -> None:
         if wrong_steps.any():
@@ -83,6 +102,8 @@ class Log:
 
     def choices(self, space: spaces.Discrete) -> np.ndarray:
         """The actions, counted from 0."""
+        if self.probabilities is not None:
+            self.refuse("probability", self.probabilities > 1, "but it must be above 0 and at most 1")
         choices = self.actions - space.start if space.start else self.actions
         self.refuse("action", (choices < 0) | (choices >= space.n), f"which is not in {space}")
         if self.masks is not None:
@@ -116,18 +137,31 @@ def _has(index: ObservationIndex, observation: Any) -> bool:
         return False
 
 
-def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True, use_masks: bool = True) -> Log:
-    """Check a DataFrame or a Minari dataset, and lay it out. The caller's data is left as it is."""
+def read_log(
+    log: Any,
+    bootstrap_truncated: bool | None,
+    needs_probability: bool = True,
+    use_masks: bool = True,
+    needs_reward: bool = True,
+    flatten: Callable[[Any], Any] | None = None,
+) -> Log:
+    """Check a DataFrame or a Minari dataset, and lay it out. The caller's data is left as it is.
+
+    A `bootstrap_truncated` of None means wherever the log allows it. `flatten` turns each observation into arrays.
+    """
     if hasattr(log, "iterate_episodes"):
         log = from_minari(log, "probability" if needs_probability else None)
-    columns = _columns(log, REQUIRED if needs_probability else REQUIRED[:-1])
+    columns = _columns(log, REQUIRED[: 3 + needs_reward + needs_probability])
+    for name in columns.keys() & {"observation", "next_observation"} if flatten else ():
+        columns[name] = cells.converted(columns[name], flatten)
+    bootstrap_truncated = "next_observation" in columns if bootstrap_truncated is None else bootstrap_truncated
     order, ends = _episodes(columns["episode"])
-    actions, rewards = _actions(columns["action"])[order], np.asarray(cells.numbers(columns["reward"]), float)[order]
-    probabilities = None
-    if "probability" in columns:
-        chances = np.asarray(cells.numbers(columns["probability"]), float)
-        refuse(columns["probability"], (chances <= 0) | (chances > 1), "but it must be above 0 and at most 1")
-        probabilities = chances[order]
+    actions, n_steps = take(cells.batch_of(columns["action"]), order), len(columns["action"])
+    numbers = {name: np.asarray(cells.numbers(columns[name]), float) for name in REQUIRED[3:] if name in columns}
+    if "probability" in numbers:
+        refuse(
+            columns["probability"], numbers["probability"] <= 0, "but it must be above 0 and at most 1, or a density"
+        )
 
     terminated, truncated, unfinished = (_endings(columns.get(name), order, ends) for name in OPTIONAL[:3])
     is_cut = truncated & ~terminated & bootstrap_truncated  # Gymnasium sets both where a task ends at its time limit.
@@ -140,7 +174,7 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
         seen = _with_last_observations(seen, columns, ends[is_cut] if isinstance(order, slice) else order[ends[is_cut]])
     batch = cells.batch_of(seen)
     if "next_observation" in columns:
-        refuse_gaps(columns, np.arange(len(actions)) if isinstance(order, slice) else order, ends)
+        refuse_gaps(columns, np.arange(n_steps) if isinstance(order, slice) else order, ends)
     states, examples = cells.factorize_rows(cells.flat(batch))
     masks = None
     if use_masks and "action_mask" in columns:
@@ -151,10 +185,14 @@ def read_log(log: Any, bootstrap_truncated: bool, needs_probability: bool = True
         states, examples = cells.factorize_rows(np.column_stack([states, cells.factorize_rows(masks)[0]]))
         masks = masks[examples]
     cut_at = np.full(len(ends), -1)
-    cut_at[is_cut] = states[len(actions) :]
-    observations = take(batch, examples)
-    states = states[: len(actions)]
-    return Log(columns, order, states, actions, rewards, probabilities, ends, cut_at, is_open, observations, masks)
+    cut_at[is_cut] = states[n_steps:]
+    return Log(
+        columns=columns, order=order, states=states[:n_steps], given_actions=actions,
+        rewards=numbers.get("reward", np.full(n_steps, np.nan))[order],
+        probabilities=numbers["probability"][order] if "probability" in numbers else None,
+        ends=ends, terminated=terminated if "terminated" in columns else ~(truncated | unfinished), cut_at=cut_at,
+        is_open=is_open, observations=take(batch, examples), masks=masks,
+    )  # fmt: skip
 
 
 def _columns(log: Any, required: tuple[str, ...]) -> dict[str, pd.Series]:
@@ -216,17 +254,6 @@ def _endings(column: pd.Series | None, order: np.ndarray | slice, ends: np.ndarr
         column.iloc[order], goes_on, "but its episode goes on. Each needs an id of its own, and its rows oldest first"
     )
     return marked[ends]
-
-
-def _actions(column: pd.Series) -> np.ndarray:
-    actions = cells.flat(cells.batch_of(column))
-    if actions.shape[1] > 1:
-        refuse(
-            column.iloc[:1], [True], "but an action must be one number. numpy.ravel_multi_index makes one of several"
-        )
-    if actions.dtype.kind == "f":
-        refuse(column, (actions != np.rint(actions)) | (np.abs(actions) >= 2**53), "which is not a whole number")
-    return np.asarray(actions[:, 0], np.int64)
 
 
 def _with_last_observations(seen: pd.Series, columns: dict[str, pd.Series], rows: np.ndarray) -> pd.Series:

@@ -59,12 +59,14 @@ class OffPolicyData:
             self._whole = self._fit(~log.is_open, horizon=None)
             self._beyond = self._whole.values[self._whole.groups] if q is None else (chances * q).sum(axis=1)
 
+    def chances_at(self, steps: slice) -> np.ndarray:
+        return self.chances[self.log.states[steps], self.choices[steps]]
+
     def blocks(self) -> Iterator[tuple[slice, Episodes]]:
         assert self.log.probabilities is not None
         for which, steps in self.log.blocks():
-            choices = self.choices[steps]
-            notes = {"π": self.chances[self.log.states[steps], choices], "b": self.log.probabilities[steps]}
-            yield which, self.log.episodes(which, steps, choices, notes)
+            notes = {"π": self.chances_at(steps), "b": self.log.probabilities[steps]}
+            yield which, self.log.episodes(which, steps, self.choices[steps], notes)
 
     def samples(self) -> Samples:
         found = np.zeros((len(Samples._fields), len(self.lengths)))
@@ -89,10 +91,8 @@ class OffPolicyData:
     def tail_uncertainty(self, weights: np.ndarray) -> TailUncertainty:
         """For the mean over episodes of weight · γᵀ V(last state)."""
         log, model, is_cut = self.log, self._whole, self.log.cut_at >= 0
-        if model is None:
-            return TailUncertainty(0.0, 0.0, 0.0)
         shares, states = (weights * self.gamma**self.lengths)[is_cut] / len(weights), log.cut_at[is_cut]
-        if not has_few_states(log):  # States are grouped, and the error of that grouping is unknown.
+        if model is None or not has_few_states(log):  # Where states are grouped, the error of that is unknown.
             return TailUncertainty(0.0, 0.0, float(shares.sum()))
         sensitivities, unknown = model.sensitivities(np.bincount(states, shares, log.n_states))
         Q, errors = model.rewards + model.onward @ model.values, np.zeros(len(weights))
@@ -154,6 +154,18 @@ class OffPolicyData:
             mixed = pd.util.hash_array(marks[episodes.observations] + 3 * _hashed(episodes.rewards) + step)
             keys[which] = np.add.reduceat(mixed, episodes.starts)
         return np.argsort(keys), int(keys.sum())
+
+
+class RealActionData(OffPolicyData):
+    """The target is given by its density at each step. No Q is fitted, so all actions count as one whose Q is 0."""
+
+    def __init__(self, log: Log, densities: np.ndarray, gamma: float) -> None:
+        self.log, self.gamma, self._densities, self.lengths = log, gamma, densities, np.diff(log.ends, prepend=-1)
+        self.choices, self.chances = np.zeros(len(densities), np.int64), np.ones((log.n_states, 1))
+        self.q, self._beyond, self._whole = 0 * self.chances, np.zeros(log.n_states), None
+
+    def chances_at(self, steps: slice) -> np.ndarray:
+        return self._densities[steps]
 
 
 def _hashed(values: np.ndarray) -> np.ndarray:

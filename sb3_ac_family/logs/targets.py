@@ -1,6 +1,6 @@
 """A policy or a Q in any of its forms, read at the observations of a log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,8 @@ def target_chances(
     policy: Any, log: Log, observation_space: spaces.Space | None, action_space: Any, deterministic: bool
 ) -> tuple[np.ndarray, spaces.Discrete]:
     """π(· | s) for each state of the log, among the actions that its mask allows, and the action space."""
-    if policies.is_model(policy):
-        action_space = policy.action_space
     if not (action_space is None or isinstance(action_space, spaces.Discrete)):
-        raise ValueError(f"A policy can be judged from a log only with Discrete actions, not {action_space}.")
+        raise ValueError(f"A policy can be judged from a log only with Discrete or real actions, not {action_space}.")
     if policies.is_model(policy):
         chances = _of_model(policy, log, deterministic)
     elif callable(policy):
@@ -46,7 +44,7 @@ def target_chances(
 def given_q(q_values: Any, log: Log, observation_space: spaces.Space | None, n_actions: int) -> np.ndarray:
     """The user's Q(s, ·) for each state of the log."""
     if callable(q_values):
-        rows = _answers(q_values, log, "q_values")
+        rows = answers_of(q_values, log, "q_values")
     else:
         table = _as_table(q_values, "q_values")
         if table.ndim != _n_axes(log) + 1:
@@ -58,21 +56,26 @@ def given_q(q_values: Any, log: Log, observation_space: spaces.Space | None, n_a
     return rows
 
 
-def _of_model(model: Any, log: Log, deterministic: bool) -> np.ndarray:
-    batch, inputs = cells.shaped(log.observations, model.observation_space), inputs_of(model)
+def model_batches(model: Any, log: Log) -> Iterator[tuple[slice, Any]]:
+    """The log's states, as many at a time as a model can take, in the structure of its space."""
+    batch = cells.shaped(log.observations, model.observation_space)
     if isinstance(model.observation_space, spaces.Discrete):
         log.entries(ObservationIndex(model.observation_space))  # SB3 would fail inside torch.
-    width = max(_n_axes(log), getattr(model.policy, "features_dim", 0))
-    size, found = max(1, min(MODEL_ROWS, MODEL_NUMBERS // width)), []
+    size = max(1, min(MODEL_ROWS, MODEL_NUMBERS // max(_n_axes(log), getattr(model.policy, "features_dim", 0))))
     for first in range(0, log.n_states, size):
-        rows = slice(first, first + size)
+        yield (rows := slice(first, first + size)), take(batch, rows)
+
+
+def _of_model(model: Any, log: Log, deterministic: bool) -> np.ndarray:
+    inputs, found = inputs_of(model), []
+    for rows, batch in model_batches(model, log):
         masks = None if log.masks is None else log.masks[rows]
-        found.append(policies.model_probabilities(model, inputs.normalize(take(batch, rows)), deterministic, masks))
+        found.append(policies.model_probabilities(model, inputs.normalize(batch), deterministic, masks))
     return np.vstack(found)
 
 
 def _of_function(policy: Callable, log: Log, space: spaces.Discrete | None) -> tuple[np.ndarray, spaces.Discrete]:
-    answers = _answers(policy, log, "target_policy")
+    answers = answers_of(policy, log, "target_policy")
     if answers.shape[1] == 1 and not (space and space.n == 1):
         actions = answers[:, 0]
         log.refuse_states(actions != np.rint(actions), "for which target_policy gives no action and no probabilities")
@@ -91,7 +94,7 @@ def _of_function(policy: Callable, log: Log, space: spaces.Discrete | None) -> t
     return answers / sums, space
 
 
-def _answers(function: Callable, log: Log, name: str) -> np.ndarray:
+def answers_of(function: Callable, log: Log, name: str) -> np.ndarray:
     """A row for each state. The function is called once for each, and again for a few."""
     rows, n_repeats = np.zeros((log.n_states, 0)), max(1, REPEATED_CALLS // log.n_states)
     for state, observation in enumerate(cells.each(log.observations)):

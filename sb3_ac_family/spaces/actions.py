@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, normal_cdf, normal_quantile
 from sb3_ac_family.maths.distributions import Bernoulli, Categorical, Distribution, Gaussian
-from sb3_ac_family.spaces.masks import MaskLayout
+from sb3_ac_family.spaces.masks import MaskLayout, option_counts
 from sb3_ac_family.spaces.structure import Path, leaves_of
 
 FIRST_LOG_STD = -0.5
@@ -107,6 +107,30 @@ class ActionCodec:
         if self.is_box:  # Clipped in the env's units, where rounding cannot carry an action past a bound.
             actions = np.minimum(np.maximum(actions, self.low), self.high)
         return actions.reshape(self._batch_shape).astype(self.space.dtype)
+
+    def encode(self, actions: Any) -> np.ndarray:
+        """The choices that a batch of the env's actions stand for. Nothing is checked or clipped."""
+        flat = np.asarray(actions, float).reshape(len(actions), -1)
+        if self.has_bins:
+            return self.bin_edges(flat + 0.5)
+        return (flat - self.centre) / self.radius if self.is_box else flat - self.start
+
+    def clipped(self, choices: np.ndarray) -> np.ndarray:
+        if not (real := self.distribution.real):
+            return choices
+        return np.hstack([choices[:, : -len(real.low)], real.executed(choices[:, -len(real.low) :])])
+
+    def misfits(self, choices: np.ndarray) -> np.ndarray:
+        """The rows that stand for no action of the space."""
+        options = choices[:, : len(counts := option_counts(self.space))]
+        is_no_option = (options != np.rint(options)) | (options < 0) | (options >= counts)
+        return is_no_option.any(axis=1) | (np.abs(choices - self.clipped(choices)) > 1e-3).any(axis=1)
+
+    def takes_forbidden(self, choices: np.ndarray, forbidden: np.ndarray) -> Array:
+        if not forbidden.size:
+            return np.zeros(len(choices), bool)
+        firsts = np.cumsum([0, *option_counts(self.space)[:-1]])
+        return np.take_along_axis(forbidden, choices[:, : len(firsts)].astype(int) + firsts, axis=1).any(axis=1)
 
     def bin_edges(self, actions: Array) -> Array:
         """The choice at which the bin of each whole action begins, which is −∞ for the lowest."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, part_at, parts_of
+from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, nested, part_at, parts_of
 
 MAX_ENTITIES = 64
 PRESENT = "/present"
@@ -68,6 +68,16 @@ class FlatDict(spaces.Dict):
                 flat[key], flat[key + PRESENT] = self._padded(key, self._rows(key, value))
         return flat
 
+    def unflattened(self, flat: dict[str, Any]) -> Any:
+        """One observation in the env's own form."""
+        return nested(
+            self.original, (self._entities(key, flat) if key in self.sets else flat[key] for key in self._paths)
+        )
+
+    def _entities(self, key: str, flat: dict[str, Any]) -> Any:
+        rows = flat[key][flat[key + PRESENT] != 0]
+        return spaces.unflatten(self.sets[key], rows if self.sets[key].stack else tuple(rows))
+
     def from_any_form(self, observation: Any) -> Any:
         """For `predict`: it may be flat already, even with sets that are padded to another length."""
         is_flat = isinstance(observation, dict) and not observation.keys().isdisjoint(self._flat_only)
@@ -75,7 +85,9 @@ class FlatDict(spaces.Dict):
             return self.flattened(observation, self._is_batch(observation))
         for key in self.sets:
             if key in observation and np.shape(observation[key + PRESENT])[-1] != self.max_entities:
-                observation = observation | self._repadded(key, observation[key], observation[key + PRESENT] != 0)
+                observation = observation | self._repadded(
+                    key, np.asarray(observation[key]), np.not_equal(observation[key + PRESENT], 0)
+                )
         return observation
 
     @property

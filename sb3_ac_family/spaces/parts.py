@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from sb3_ac_family.maths.arrays import Array, like, map_arrays, n_rows
 from sb3_ac_family.maths.distributions import Categorical, Gaussian, Mixed
 from sb3_ac_family.spaces.actions import ActionCodec
 from sb3_ac_family.spaces.masks import option_counts
-from sb3_ac_family.spaces.structure import Path, leaves_of, nested, original_of, parts_of
+from sb3_ac_family.spaces.structure import Path, leaves_of, nested, original_of, part_at, parts_of
 
 
 class Actions:
@@ -73,6 +74,17 @@ class PartsCodec(ActionCodec):
 
     def decode(self, choices: Array) -> Any:
         return Actions(map_arrays(lambda part: self._codecs[part].decode(choices[:, self._spans[part]]), self._layout))
+
+    def encode(self, actions: Any) -> np.ndarray:
+        parts = [(codec.is_box, codec.encode(part_at(actions, path))) for path, codec in self.parts.items()]
+        return np.hstack([choices for _, choices in sorted(parts, key=itemgetter(0))])
+
+    def from_flat(self, actions: np.ndarray) -> np.ndarray:
+        """The choices for actions of `FlattenSpaces`, where a discrete part beside a Box is a number from −1 to 1."""
+        choices, sizes = np.array(actions), np.array(self.sizes)
+        if isinstance(self.distribution, Mixed):
+            choices[:, : len(sizes)] = np.floor((choices[:, : len(sizes)] + 1) / 2 * sizes).clip(0, sizes - 1)
+        return choices
 
 
 class JointCodec(PartsCodec):

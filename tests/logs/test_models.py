@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+from gymnasium import spaces
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -25,7 +26,7 @@ from sb3_ac_family.logs import cells
 from tests.logs.coverage import Task, trial
 from tests.logs.tasks import bandit_log, play, uniform
 from tests.mdp.random_mdps import random_mdp, random_policy
-from tests.probes import Recorder, set_table
+from tests.probes import Probe, Recorder, set_table
 
 MDP = random_mdp(0)
 TABLE, LOG = random_policy(0, MDP), play(MDP, uniform(MDP), 200, 0)
@@ -78,7 +79,7 @@ def test_a_model_of_another_task_or_with_memory_is_refused():
         MCPrediction("TabularPolicy", MDP, target_policy=MCControl("TabularPolicy", "FrozenLake-v1"))
     for model, message in [
         (NPG("MlpPolicy", "CartPole-v1"), "do not fit the space"),
-        (NPG("MlpPolicy", "Pendulum-v1"), "only with Discrete actions"),
+        (NPG("MlpPolicy", Probe(action_space=spaces.MultiBinary(2))), "only with Discrete or real actions"),
         (NPG("MlpLstmPolicy", FiniteMDPEnv(MDP)), "recurrent"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -196,5 +196,5 @@ def test_unknown_probabilities_are_refused_by_name():
 
     with pytest.raises(ValueError, match="with which Boltzmann acts"):
         Boltzmann("MlpPolicy", Counter()).learn(1, RecordLog())
-    with pytest.raises(ValueError, match="discrete actions"):
+    with pytest.raises(ValueError, match="from a Gaussian of its own"):
         PathwisePG("MlpPolicy", "Pendulum-v1").learn(1, RecordLog())

@@ -149,7 +149,7 @@ def test_a_box_is_refused_with_a_wrapper_that_serves():
         (lambda: build(MCControl, Script([0, 0], [0], 2, mask=(1,))).learn(1), "needs 2 entries"),
         (lambda: build(MCControl, Probe()).predict(-1), "-1 is not in the space"),
         (lambda: build(MCControl, Probe()).predict(np.array([np.nan])), "nan.* is not in the space"),
-        (lambda: build(MCControl, Probe()).predict((0, {})), "pass predict the observation alone"),
+        (lambda: build(MCControl, Probe()).predict((0, {})), "pass the observation alone"),
         (lambda: build(MCControl, "Blackjack-v1").predict((20, 11, 0)), "is not in the space"),
     ],
 )
