@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-slow test-versions check docs results
+.PHONY: demo test test-device test-slow test-versions check docs results
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/npg_cartpole.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-device: $(INSTALLED)
+	TEST_DEVICE=fake $(BIN)/pytest -q -n 2 -m gpu $(shell grep -rlE "both_devices|needs_gpu" tests --include="test_*.py")
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m slow

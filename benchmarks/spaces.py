@@ -1,6 +1,6 @@
 """Returns and speed on actions with parts, sets, and a true state for the critic alone. All run at their defaults.
 
-python -m benchmarks.spaces [battery] [dispatcher] [critic_only] [speed] [--seeds 1100 1101 1102]
+python -m benchmarks.spaces [battery] [dispatcher] [critic_only] [speed] [--seeds 1100 1101 1102] [--algos NPG PPO]
 """
 
 import argparse
@@ -23,6 +23,7 @@ from examples import dispatcher as dispatcher_example
 from sb3_ac_family import NPG
 
 STEPS, EPISODES, PADDED_JOBS = 100_000, 30, 24
+ONLY = ["NPG", "PPO"]
 Make = Callable[[], gym.Env]
 
 
@@ -40,6 +41,8 @@ def report(
     title: str, kind: type, make: Make, seeds: list[int], others: tuple[Make, ...] = (), **settings: Any
 ) -> None:
     """PPO is given `VecNormalize`, since these tasks are in raw units."""
+    if kind.__name__ not in ONLY:
+        return
     returns, seconds = [], []
     for seed in seeds:
         env = VecNormalize(make_vec_env(make, seed=seed)) if kind is PPO else make()
@@ -130,6 +133,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1100, 1101, 1102])
+    parser.add_argument("--algos", nargs="+", default=list(ONLY))
     arguments = parser.parse_args()
+    ONLY[:] = arguments.algos
     for name in arguments.parts:
         parts[name](arguments.seeds)

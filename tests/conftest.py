@@ -7,8 +7,12 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 import pytest
+import torch as th
 from hypothesis import HealthCheck, settings
 from stable_baselines3.common.utils import set_random_seed
+
+if IS_FAKE := os.environ.get("TEST_DEVICE") == "fake":
+    import tests.fake_device  # noqa: F401
 
 # A shell starts background jobs with Ctrl-C ignored, and their children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,6 +21,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (IS_FAKE or th.cuda.is_available()):
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

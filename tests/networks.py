@@ -1,5 +1,7 @@
 """Building policies whose networks a test can compute by hand, and choosing what computes them."""
 
+import os
+
 import numpy as np
 import pytest
 import torch as th
@@ -16,8 +18,10 @@ ACTION_KINDS = {
     "integer Box": spaces.Box(0, 3, (2,), np.int64),
 }
 both_paths = pytest.mark.parametrize("path", ["NumPy", "torch"])
-needs_gpu = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
-both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+DEVICE = os.environ.get("TEST_DEVICE", "cuda")
+"""With "fake", the tests that need a GPU run on `tests/fake_device.py`."""
+needs_gpu = pytest.mark.gpu
+both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=needs_gpu)])
 
 
 def plain(**options):

@@ -62,6 +62,10 @@ class Adapter(VecEnv):
     def verify(self) -> None:
         """Raise for whatever was found wrong on the device. It waits for the device, so no step calls it there."""
 
+    def take_logs(self) -> dict[str, float]:
+        """What the env has had to report since the last call. It waits for the device."""
+        return {}
+
     def state(self) -> dict[str, Any]:
         """What the adapter knows of the episodes under way, and the user's env does not."""
         return {}

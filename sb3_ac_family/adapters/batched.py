@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
@@ -129,8 +130,9 @@ class BatchedVecEnv(Adapter):
                 returns, lengths = xp.where(present, total, returns), xp.where(present, length, lengths)
                 reported = reported | present
         successes = xp.full_like(lengths, -1)
-        if (given := infos.final.get("is_success")) is not None:
-            present, given = (like(part, returns) for part in (infos.final.get("_is_success", ends), given != 0))
+        name = "is_success" if "is_success" in infos.final else "success"  # The second is ManiSkill's.
+        if getattr(given := infos.final.get(name), "shape", None) == ends.shape:
+            present, given = (like(part, returns) for part in (infos.final.get(f"_{name}", ends), given != 0))
             successes = xp.where(present, 1 * given, successes)
         return Totals(reported, returns, lengths, successes)
 
@@ -161,6 +163,8 @@ class BatchedVecEnv(Adapter):
         if "batched" in state and self.latest is None:
             self.tensor_device, *arrays = state["batched"]
             if self.tensor_device is not None:
+                if self.has_attr("device"):  # The simulator may be on another one than it was.
+                    self.tensor_device = th.empty(0, device=self.get_attr("device", 0)[0]).device
                 arrays = [None if array is None else on_device(array, self.tensor_device) for array in arrays]
             self._returns, self._lengths, self.next_idle = arrays
 
@@ -197,8 +201,9 @@ class StepInfos:
 
 
 def finished_episodes(totals: Totals, start_time: float, most: int) -> Infos:
-    (ended,) = namespace(totals.reported).where(totals.reported)
-    return _as_monitor(take(tuple(totals), ended[-most:]), start_time)
+    columns = on_host(namespace(totals.returns).stack([like(column * 1.0, totals.returns) for column in totals]))
+    reported, returns, lengths, successes = columns[:, columns[0].nonzero()[0][-most:]]
+    return _as_monitor((reported, returns, lengths.astype(int), successes), start_time)
 
 
 def _as_monitor(totals: tuple, start_time: float) -> list[dict[str, Any]]:

@@ -15,6 +15,7 @@ from sb3_ac_family.adapters.batched import BatchedVecEnv
 from sb3_ac_family.adapters.flatten import held_by_sb3
 from sb3_ac_family.adapters.gym_vector import GymVecEnv
 from sb3_ac_family.adapters.monitor import BoundedMonitor
+from sb3_ac_family.adapters.simulators import is_simulator
 from sb3_ac_family.adapters.single import GymEnvAdapter
 from sb3_ac_family.adapters.step import Step
 from sb3_ac_family.adapters.turns import TurnBasedEnv
@@ -31,11 +32,20 @@ def as_vec_env(env: Any, monitor: bool = True) -> Any:
         if len({id(game.unwrapped) for game in copies}) < len(copies):
             raise ValueError("The list holds the same game twice. Make a new one for each copy.")
         return GymEnvAdapter(*(monitored(TurnBasedEnv(game)) for game in copies))
-    if isinstance(env, VectorEnv):  # First, because EnvPool's are also a `gym.Env`.
+    if is_batched(env):
         return GymVecEnv(env)
     if isinstance(env, gym.Env):
+        if getattr(env.unwrapped, "num_envs", 1) > 1 and hasattr(env.unwrapped, "single_action_space"):
+            raise ValueError(
+                f"{env} is a batch of envs that does not reset them. For ManiSkill, use ManiSkillVectorEnv."
+            )
         return GymEnvAdapter(monitored(env) if monitor else held_by_sb3(env))
     return env
+
+
+def is_batched(env: Any) -> bool:
+    """EnvPool's and Isaac Lab's are also a `gym.Env`."""
+    return isinstance(env, VectorEnv) or (not isinstance(env, VecEnv) and is_simulator(env))
 
 
 def monitored(env: gym.Env) -> gym.Env:
@@ -99,6 +109,9 @@ class WrappedSimulator(VecEnvAdapter):
         elif inner.last is None:
             step.truncated, step.last = inner.truncated, None
         return step
+
+    def take_logs(self) -> dict[str, float]:
+        return self._innermost.take_logs()
 
     def _masks_after(self, step: Step) -> Array | None:
         assert self._innermost.latest

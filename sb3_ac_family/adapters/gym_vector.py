@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from sb3_ac_family import checks
 from sb3_ac_family.adapters.batched import BatchedVecEnv, Info, VectorInfos
+from sb3_ac_family.adapters.simulators import Simulator, is_simulator
 from sb3_ac_family.adapters.step import Step, require_one_reward
 from sb3_ac_family.maths.arrays import Array, copied, leaves, like, map_arrays, namespace, on_host, precise, select
 from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening, with_parts
@@ -32,7 +33,7 @@ class GymVecEnv(BatchedVecEnv):
     `done` is reported with that step, which pays 0. The algorithms of this package leave it out.
 
     Args:
-        env: The vector env.
+        env: The vector env, or a simulator of Isaac Lab or mjlab, or one with rsl_rl's interface.
         autoreset_mode: Its mode, if its `metadata` does not say. Gymnasium's default is next-step.
         max_entities: As for `FlattenSpaces`, whose form nested observations and sets take here.
     """
@@ -40,6 +41,7 @@ class GymVecEnv(BatchedVecEnv):
     def __init__(
         self, env: VectorEnv, autoreset_mode: AutoresetMode | str | None = None, max_entities: int = MAX_ENTITIES
     ) -> None:
+        env = Simulator(env) if is_simulator(env) and not isinstance(env, VectorEnv) else env
         if not isinstance(env, VectorEnv):
             raise TypeError(f"GymVecEnv takes a gymnasium.vector.VectorEnv, as gym.make_vec returns, not {env!r}")
         self.vector_env: Any = env.env if isinstance(env, DictInfoToList) else env
@@ -52,6 +54,7 @@ class GymVecEnv(BatchedVecEnv):
         self._is_envpool_atari = {"episodic_life", "reward_clip"} <= set(getattr(env.unwrapped, "config", None) or ())
         _warn_of_hidden_scores(env.unwrapped)
         self._contradicts: Any = False
+        self._has_told = False
         self.has_monitors = self._members_have("get_episode_rewards")
         space = env.single_observation_space
         require_observations(type(self).__name__, space, SIMPLE_SPACES)
@@ -124,6 +127,18 @@ class GymVecEnv(BatchedVecEnv):
                 "Set its metadata['autoreset_mode'], or pass GymVecEnv(env, autoreset_mode='SameStep')."
             )
 
+    def take_logs(self) -> dict[str, float]:
+        if not isinstance(simulator := self.vector_env, Simulator):
+            return {}
+        if not self._has_told and simulator.has_guessed:
+            self._has_told = True
+            warnings.warn(
+                "The simulator gives no final_obs, so a time limit bootstraps from the observation one step earlier, "
+                "as in rsl_rl. In Isaac Lab, compute_final_obs=True gives the last one.",
+                stacklevel=2,
+            )
+        return simulator.take_logs()
+
     def _last(self, info: Info, ends: Array, observations: Any) -> Any:
         final = info.get("final_obs", info.get("final_observation"))
         if final is None:
@@ -161,8 +176,8 @@ class GymVecEnv(BatchedVecEnv):
     def _holder(self, name: str, default: Any = None) -> Any:
         """The outermost of the vector env and its wrappers that has this attribute, if any."""
         env = self.vector_env
-        while not hasattr(env, name) and env is not env.unwrapped:
-            env = env.env
+        while not hasattr(env, name) and env is not getattr(env, "unwrapped", env):
+            env = getattr(env, "env", env.unwrapped)  # ManiSkill's wrapper shows only its innermost env.
         return env if hasattr(env, name) else default
 
     def _members_have(self, name: str) -> bool:

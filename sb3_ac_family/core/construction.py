@@ -6,14 +6,13 @@ from typing import Any
 import gymnasium as gym
 import torch as th
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ac_family.adapters.choice import as_vec_env, with_channels_first
+from sb3_ac_family.adapters.choice import as_vec_env, is_batched, with_channels_first
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.nets.features import require_room_to_learn
 from sb3_ac_family.nets.frames import is_frame_stack
@@ -29,7 +28,7 @@ def wrap_env(
     env: Any, check_spaces: Callable[[spaces.Space, spaces.Space], None], verbose: int, monitor: bool
 ) -> VecEnv:
     env = maybe_make_env(env, verbose)  # SB3 takes an id in its constructor, but not in load or set_env.
-    env = env if isinstance(env, gym.Env) and not isinstance(env, VectorEnv) else as_vec_env(env)
+    env = env if isinstance(env, gym.Env) and not is_batched(env) else as_vec_env(env)
     if isinstance(env, gym.Env | VecEnv):  # First, since a `DummyVecEnv` fails obscurely on some spaces.
         check_spaces(env.observation_space, original_of(env.action_space))
     return with_channels_first(as_vec_env(env, monitor), verbose, monitor)

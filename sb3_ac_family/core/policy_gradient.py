@@ -176,7 +176,9 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
             own_unit = self.value_unit
             scaled = targets * (own_unit / unit)
             for rows in self._batches(Sequences(observations), len(scaled), n_epochs, batch_size):
-                descent.step(self.value_gradient(critic.linearize(take(observations, rows)), scaled[rows], own_unit))
+                descent.step(
+                    self.value_gradient(critic.linearize(take(observations, rows)), take(scaled, rows), own_unit)
+                )
 
     def _batches(self, sequences: Sequences, n_rows: int, n_epochs: int, batch_size: int | None) -> Iterable[Any]:
         for _ in range(n_epochs):

@@ -23,7 +23,7 @@ def sampling_actor(rollout: Rollout, rng: np.random.Generator) -> ActFunction:
     actor, distribution, decode = policy.networks().actor, policy.distribution, policy.decode
     if len(rollout.noise) < rollout.buffer_size:
         noise = distribution.noise(rng, (rollout.buffer_size, rollout.n_envs))
-        rollout.noise = noise if rollout.tensor_device is None else th.as_tensor(noise, device=policy.device)
+        rollout.noise = rollout.own(noise)
     if type(actor) is CompiledNetwork and _suits_the_kernel(rollout, actor):
         return _compiled_actor(rollout, actor)
     own = to_numpy if rollout.tensor_device is None else th.as_tensor
@@ -99,10 +99,8 @@ def sde_actor(rollout: Rollout, sample_freq: int) -> ActFunction:
     policy.networks()
 
     def act(observations: Observations, masks: None) -> tuple[Array, Array]:
-        if rollout.pos == 0 or (sample_freq > 0 and rollout.pos % sample_freq == 0):
-            with th.no_grad():
-                policy.reset_noise(rollout.n_envs)
-        outputs, choices = (like(part, rollout.choices) for part in policy.sample_with_sde(observations))
+        is_due = rollout.pos == 0 or (sample_freq > 0 and rollout.pos % sample_freq == 0)
+        outputs, choices = (like(part, rollout.choices) for part in policy.sample_with_sde(observations, is_due))
         rollout.note("outputs", outputs)
         return choices, policy.decode(choices)
 

@@ -1,6 +1,7 @@
 """The one loop that steps the envs, for every algorithm and for A3C's workers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from sb3_ac_family.adapters.masks import plain
 from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.experience.locals import Lazy, Locals, is_given
 from sb3_ac_family.experience.normalization import raw_rewards
-from sb3_ac_family.maths.arrays import Array, copied, like, merge_envs, namespace, on_device, on_host, select, take
+from sb3_ac_family.maths.arrays import Array, copied, like, merge_envs, namespace, on_host, select, take
 from sb3_ac_family.spaces.observations import Observations
 
 ActFunction = Callable[[Observations, Array | None], tuple[Array, Array]]
@@ -104,7 +105,7 @@ class Collector:
         self.reset_if_due(model, env)
         adapter, trajectory, encode = self.adapter, model.trajectory, _encoder(model)
         device, layout = trajectory.tensor_device, adapter.mask_layout if model.use_action_mask else None
-        observations = encode(on_host(self.observations) if device is None else on_device(self.observations, device))
+        observations = encode(trajectory.own(self.observations))
         trajectory.observe(observations)
         act, self._keeps_infos = model._actor(), model._reads_infos()
         is_watched = self.is_watched = is_given(callback)
@@ -136,6 +137,8 @@ class Collector:
                 self.set_observations(None)
         if device is not None:
             self._run_deferred_checks(model)
+        for key, value in adapter.take_logs().items():
+            model.logger.record_mean(f"env/{key}", value)
         if go_on:
             trajectory.trim()
             self.locals.expire()
@@ -192,6 +195,7 @@ class Collector:
         """Record the step that a callback was looking at when it saved or copied the model."""
         step, self.pending = self.pending, None
         if step is not None:
+            step = replace(step, **model.trajectory.own(step.arrays()))
             self._finish_step(model, step, _encoder(model)(step.observations))
 
     # Checks and counts that are deferred while the trajectory is on a device

@@ -122,6 +122,9 @@ class EpisodeAssembler(PlainData):
                 held["observations"] = _with_nothing_forbidden(
                     held["observations"], inputs["forbidden"], len(held["last"])
                 )
+        if self._held and type(self._held[0]["rewards"]) is not type(steps["rewards"]):  # Saved on another device.
+            names = ("observations", "choices", "rewards", "notes")
+            self._held = [held | trajectory.own({name: held[name] for name in names}) for held in self._held]
         self._held.append(steps)
         self._lengths += n_steps
         if not steps["last"].any():

@@ -90,7 +90,9 @@ class Rollout(Trajectory):
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self.policy.action_dist).update(state.pop("sde", {}))
-        super().restore(state)
+        super().restore(
+            state | self.own({name: state[name] for name in ("first_memory", "noise", "_kept") if name in state})
+        )
 
     # What the networks are given
 

@@ -11,12 +11,16 @@ from sb3_ac_family.maths.arrays import (
     copied,
     map_arrays,
     namespace,
+    on_device,
+    on_host,
     precise,
     select,
     take,
     written,
 )
 from sb3_ac_family.spaces.observations import Observations
+
+COLUMNS = ("all_observations", "choices", "rewards", "dones", "notes")
 
 
 class Trajectory:
@@ -84,6 +88,12 @@ class Trajectory:
         envs, last = concatenate(cuts)  # To index by flags waits for the device, so it is done once.
         return take(last, envs)
 
+    def own(self, batch: Any) -> Any:
+        """A batch as the trajectory's kind of array. None stays None."""
+        if (device := self.tensor_device) is None:
+            return on_host(batch)
+        return map_arrays(lambda part: None if part is None else on_device(part, device), batch)
+
     def reset(self) -> None:
         self.pos, self.closed, self.cut_off, self._n_forgotten = 0, False, {}, 0
 
@@ -103,13 +113,14 @@ class Trajectory:
         """What `restore` needs. That includes the row of a step that has begun."""
         if self.closed:
             return {}
-        columns = {name: getattr(self, name) for name in ("all_observations", "choices", "rewards", "dones", "notes")}
+        columns = {name: getattr(self, name) for name in COLUMNS}
         counts = {name: getattr(self, name) for name in ("pos", "_n_forgotten", "buffer_size", "cut_off")}
         return take(columns, slice(self.pos + 1)) | counts
 
     def restore(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "rewards" in state:
+            vars(self).update(self.own({name: state[name] for name in (*COLUMNS, "cut_off")}))
             self.resize(self.buffer_size, even_if_as_long=True)
 
     def resize(self, n_steps: int, even_if_as_long: bool = False) -> None:

@@ -12,6 +12,7 @@ from sb3_ac_family.export.graph import Greedy
 from sb3_ac_family.files.atomic import atomic_write
 from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import map_arrays
+from sb3_ac_family.policies.distributions import unvalidated
 from sb3_ac_family.spaces.structure import leaves_of, name_of
 
 
@@ -26,14 +27,8 @@ def export(model: Any, raw: RawInputs, path: Path, with_distribution: bool) -> N
     batch = th.export.Dim("batch")
     shapes = {"observation": map_arrays(lambda _: {0: batch}, observations)}
     shapes |= {name: {int(name.startswith("state")): batch} for name in named}
-    # A user's policy class or gSDE may make one of torch's distributions, whose checks a graph cannot hold.
-    validates = getattr(th.distributions.Distribution, "_validate_args", True)
-    th.distributions.Distribution.set_default_validate_args(False)
-    try:
-        with th.no_grad():
-            program = th.export.export(graph, (observations,), named, dynamic_shapes=shapes)
-    finally:
-        th.distributions.Distribution.set_default_validate_args(validates)
+    with unvalidated(), th.no_grad():  # A user's policy class or gSDE may make one of torch's distributions.
+        program = th.export.export(graph, (observations,), named, dynamic_shapes=shapes)
     if suffix == ".pt2":
         th.export.save(program, buffer := io.BytesIO())
         content = buffer.getvalue()

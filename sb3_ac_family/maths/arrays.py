@@ -36,7 +36,12 @@ def like(values: Array, reference: Array) -> Array:
     if isinstance(reference, np.ndarray):
         return to_numpy(values) if isinstance(values, th.Tensor) else values
     tensor = th.as_tensor(values)
-    return tensor.to(reference) if tensor.is_floating_point() else tensor.to(reference.device)
+    return _moved(tensor, reference.device, reference.dtype if tensor.is_floating_point() else None)
+
+
+def _moved(tensor: th.Tensor, device: th.device, dtype: th.dtype | None) -> th.Tensor:
+    """A copy from the host's ordinary memory is taken at once, so it need not wait for the GPU. On Apple's it must."""
+    return tensor.to(device, dtype, non_blocking=tensor.is_cpu and device.type not in ("cpu", "mps"))
 
 
 def to_numpy(array: Array) -> np.ndarray:
@@ -53,9 +58,8 @@ def on_device(batch: Any, device: th.device) -> Any:
 
     def convert(array: Array) -> th.Tensor:
         tensor = th.as_tensor(array)
-        return tensor.to(
-            device, th.float32 if tensor.dtype == th.float64 and device.type == "mps" else None
-        ).contiguous()
+        is_too_wide = tensor.dtype == th.float64 and device.type == "mps"
+        return _moved(tensor, device, th.float32 if is_too_wide else None).contiguous()
 
     return map_arrays(convert, batch)
 
@@ -152,6 +156,8 @@ def n_rows(batch: Any) -> int:
 def take(batch: Any, index: Any) -> Any:
     """Index a batch along its first axes."""
     if not isinstance(batch, np.ndarray):
+        if type(index) is np.ndarray:  # An index that is left on the host makes it wait for the device.
+            return map_arrays(lambda part: part[like(index, part)], batch)
         return map_arrays(lambda part: part[index], batch)
     by_rows = type(index) is np.ndarray and index.dtype.kind == "i"
     return batch.take(index, axis=0) if by_rows else batch[index]  # `take` is several times faster on short rows.

@@ -6,7 +6,6 @@ private names are read here. A name that is missing counts as a hook.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -138,7 +137,8 @@ class Networks:
     def _all_in_torch(self, plans: dict[str, Plan]) -> dict[str, Network]:
         """Each network's θ is the trainable parameters that its outputs depend on, less those held."""
         device, free = self._tensors[0].device, [p for p in self._policy.parameters() if p.requires_grad]
-        recurrent = any(isinstance(module, nn.RNNBase) for module in self._modules)
+        unrolled = [plan.memory.lstm for plan in plans.values() if plan.memory]  # torch never runs these itself.
+        recurrent = any(isinstance(module, nn.RNNBase) and module not in unrolled for module in self._modules)
         functions = {name: Recurrence(plan.memory) if plan.memory else plan.function for name, plan in plans.items()}
         used = {}
         for name, plan in plans.items():
@@ -165,15 +165,19 @@ class Networks:
 
 
 def _run(function: Callable, learning: Sequence[nn.Module], recurrent: bool, inputs: Any) -> th.Tensor:
-    # cuDNN's recurrent layers have no gradient outside training mode.
-    with th.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
-        try:
-            for module in learning:
-                module.training = True
-            return function(inputs)
-        finally:
-            for module in learning:
-                module.training = False
+    # cuDNN's recurrent layers have no gradient outside training mode. Its `flags` would also touch the precision.
+    cudnn, was_enabled = th.backends.cudnn, th.backends.cudnn.enabled
+    try:
+        if recurrent:
+            cudnn.enabled = False
+        for module in learning:
+            module.training = True
+        return function(inputs)
+    finally:
+        if recurrent:
+            cudnn.enabled = was_enabled
+        for module in learning:
+            module.training = False
 
 
 def _all_compiled(plans: dict[str, Plan], space: spaces.Space) -> dict[str, Network] | None:

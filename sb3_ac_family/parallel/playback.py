@@ -17,7 +17,7 @@ from sb3_ac_family.parallel.worker import Report
 class Playback(Collector):
     """It is its own adapter and its own actor, and both give what the workers recorded."""
 
-    mask_layout = None
+    mask_layout, take_logs = None, dict
 
     def __init__(self, reports: list[Report], model: Model) -> None:
         super().__init__()

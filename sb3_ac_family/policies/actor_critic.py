@@ -20,7 +20,13 @@ from sb3_ac_family.nets.value_units import ValueHead
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.agreement import INNER_METHODS
 from sb3_ac_family.policies.base import ReadsObservations, add_layer_norm, is_users
-from sb3_ac_family.policies.distributions import EnvDistribution, MixedDistribution, in_env_units, require_known
+from sb3_ac_family.policies.distributions import (
+    EnvDistribution,
+    MixedDistribution,
+    in_env_units,
+    require_known,
+    unvalidated,
+)
 from sb3_ac_family.spaces.observations import Observations, zeros
 from sb3_ac_family.spaces.parts import codec_for
 
@@ -125,9 +131,11 @@ class MlpPolicy(ActingPolicy, ActorCriticPolicy):
         """Whether it has yet to see a reward other than 0."""
         return isinstance(self.value_net, ValueHead) and not self.value_net.n_batches
 
-    def sample_with_sde(self, observations: Observations) -> tuple[Array, Array]:
-        """The actor's outputs, and the choices under the present gSDE noise."""
-        with th.no_grad():
+    def sample_with_sde(self, observations: Observations, draws_again: bool) -> tuple[Array, Array]:
+        """The actor's outputs, and the choices under the present gSDE noise or under a new one."""
+        with th.no_grad(), unvalidated():
+            if draws_again:
+                self.reset_noise(n_rows(observations))
             sde: Any = self.acting_distribution(self.networks().actor.own(observations))
             choices = self._on_choice_scale(sde.distribution.mean + sde.get_noise(sde._latent_sde))
             return self.outputs_of(sde), choices

@@ -1,5 +1,7 @@
 """SB3's action distributions, given a network's outputs on the scale of choices, and speaking the env's actions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 import torch as th
@@ -116,6 +118,17 @@ class MixedDistribution(EnvDistribution, sb3.DiagGaussianDistribution):
 
     def mode(self) -> th.Tensor:
         return self._mixed.sample(self.distribution, 0.0)
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """torch's distributions check their arguments. On a GPU that waits for it, and a graph cannot hold it."""
+    validates = getattr(th.distributions.Distribution, "_validate_args", True)
+    th.distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        th.distributions.Distribution.set_default_validate_args(validates)
 
 
 def log_bin_mass(codec: ActionCodec, mean: th.Tensor, std: th.Tensor, actions: th.Tensor) -> th.Tensor:

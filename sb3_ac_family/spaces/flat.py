@@ -82,7 +82,10 @@ class FlatDict(spaces.Dict):
         """For `predict`: it may be flat already, even with sets that are padded to another length."""
         is_flat = isinstance(observation, dict) and not observation.keys().isdisjoint(self._flat_only)
         if not is_flat:
-            return self.flattened(observation, self._is_batch(observation))
+            further = {
+                key: observation[key] for key in self.critic_only if type(observation) is dict and key in observation
+            }
+            return self.flattened(observation, self._is_batch(observation)) | further
         for key in self.sets:
             if key in observation and np.shape(observation[key + PRESENT])[-1] != self.max_entities:
                 observation = observation | self._repadded(
@@ -92,7 +95,7 @@ class FlatDict(spaces.Dict):
 
     @property
     def _flat_only(self) -> set[str]:
-        return self.spaces.keys() - parts_of(self.original).keys()
+        return self.spaces.keys() - parts_of(self.original).keys() - self.critic_only
 
     def _is_batch(self, observation: Any) -> bool:
         """Only a part of a fixed shape can tell. Without one, it is a single observation."""

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
 from tests.contract.case import for_cases
+from tests.networks import DEVICE, needs_gpu
 from tests.probes import Recorder, same, weights
 
 VECTOR = spaces.Box(-1, 1, (3,))
@@ -187,15 +188,11 @@ def test_custom_optimizer(case):
 
 
 @with_networks
-@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_cuda(case, tmp_path):
     assert case.model().device.type == "cpu", "small networks are faster on the CPU"
-    if case.algorithm.__name__ == "A3C":
-        with pytest.raises(ValueError, match="cuda"):
-            case.model(device="cuda")
-        return
-    model = case.model(case.env(IMAGE), "CnnPolicy", device="cuda", policy_kwargs=SMALL_CNN)
+    model = case.model(case.env(IMAGE), "CnnPolicy", device=DEVICE, policy_kwargs=SMALL_CNN)
     learns_and_predicts(model)
-    assert model.policy.device.type == "cuda"
+    assert model.policy.device.type == DEVICE
     model.save(tmp_path / "model")
     assert same(weights(case.algorithm.load(tmp_path / "model", device="cpu")), weights(model))

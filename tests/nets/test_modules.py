@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
@@ -205,3 +206,13 @@ def test_npgs_critic_leaves_a_weight_that_is_tied_to_the_actors():
     )
     assert same(vector(without.policy_net), vector(with_critic.policy_net))
     assert not same(vector(without.value_net), vector(with_critic.value_net))
+
+
+def test_convolutions_before_memory_keep_cudnn_and_its_precision_is_left_alone(monkeypatch):
+    monkeypatch.setattr(th.backends.cudnn, "flags", None)  # It raises once a precision has been set for convolutions.
+    model, seen = NPG("CnnLstmPolicy", Probe(spaces.Box(0, 255, (1, 5, 5), np.uint8)), n_steps=4), set()
+    model.policy.pi_features_extractor.register_forward_hook(lambda *_: seen.add(th.backends.cudnn.enabled))
+    model.learn(4)
+    assert seen == {True}
+    with_extractor(Recurrent).learn(1)
+    assert th.backends.cudnn.enabled
