@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from sb3_ac_family.adapters.masks import attach_masks
 from sb3_ac_family.adapters.step import Infos, Step
 from sb3_ac_family.maths.arrays import Array, like, on_device, on_host
-from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
+from sb3_ac_family.spaces.masks import MASK_PART, MaskLayout, mask_part, option_counts
 
 RESET_LISTENERS: WeakSet[Any] = WeakSet()
 """Every live collector. A reset through any adapter tells those whose envs it shares, to start new episodes."""
@@ -153,6 +153,7 @@ class Adapter(VecEnv):
             return observations
         infos, move = () if step is None else step.infos(), self._n_moves
         self._has_masks = self._has_masks or self._has_mask_method or has_masks((*infos, *self._reset_infos()))
+        self._has_masks |= isinstance(observations, dict) and any(MASK_PART in key for key in map(str, observations))
 
         def read() -> np.ndarray | None:
             if move != self._n_moves:  # The env would answer with the masks of another state.

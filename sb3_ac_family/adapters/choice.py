@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 from sb3_ac_family.adapters.agents import PettingZooVecEnv, is_pettingzoo
 from sb3_ac_family.adapters.base import Adapter, innermost
 from sb3_ac_family.adapters.batched import BatchedVecEnv
-from sb3_ac_family.adapters.flatten import held_by_sb3
+from sb3_ac_family.adapters.flatten import flattened_if_needed
 from sb3_ac_family.adapters.gym_vector import GymVecEnv
 from sb3_ac_family.adapters.monitor import BoundedMonitor
 from sb3_ac_family.adapters.simulators import is_simulator
@@ -39,7 +39,7 @@ def as_vec_env(env: Any, monitor: bool = True) -> Any:
             raise ValueError(
                 f"{env} is a batch of envs that does not reset them. For ManiSkill, use ManiSkillVectorEnv."
             )
-        return GymEnvAdapter(monitored(env) if monitor else held_by_sb3(env))
+        return GymEnvAdapter(monitored(env) if monitor else flattened_if_needed(env))
     return env
 
 
@@ -50,7 +50,7 @@ def is_batched(env: Any) -> bool:
 
 def monitored(env: gym.Env) -> gym.Env:
     """As a `VecEnv` wants it: with a `Monitor`, and with observations that it can hold."""
-    return held_by_sb3(env) if is_wrapped(env, Monitor) else BoundedMonitor(held_by_sb3(env))
+    return flattened_if_needed(env) if is_wrapped(env, Monitor) else BoundedMonitor(flattened_if_needed(env))
 
 
 def with_channels_first(env: Any, verbose: int, monitor: bool) -> VecEnv:

@@ -66,6 +66,6 @@ def _flat_actions(codec: PartsCodec) -> spaces.Space:
     return spaces.Box(np.concatenate([-ones, real.low]), np.concatenate([ones, real.high]))
 
 
-def held_by_sb3(env: gym.Env) -> gym.Env:
+def flattened_if_needed(env: gym.Env) -> gym.Env:
     """`env`, wrapped if a `VecEnv` cannot hold its observations."""
     return FlattenSpaces(env) if needs_flattening(env.observation_space) else env

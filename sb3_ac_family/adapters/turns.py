@@ -1,7 +1,6 @@
 """A PettingZoo game in turns, as one seat sees it."""
 
 import copy
-import inspect
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_ac_family.adapters.agents import is_pettingzoo, shared_spaces
+from sb3_ac_family.adapters.players import Player
 from sb3_ac_family.spaces.masks import MASK_PART
 from sb3_ac_family.spaces.parts import codec_for
 
@@ -17,7 +17,7 @@ MOST_EMPTY_GAMES = 1000
 
 @dataclass
 class Opponent:
-    """Who plays the other seats of one game: a model or a policy, a function of one observation, or None for chance."""
+    """Who plays the other seats of one game: a `Player`, a function of one observation, or None for chance."""
 
     player: Any = None
     random_share: float = 0.0
@@ -47,30 +47,32 @@ class TurnBasedEnv(gym.Env):
 
     league: League | None = None
     """Set by a model for the length of `learn`."""
+    _playing: Opponent | None = None
+    _states: dict[Any, Any]
+    _is_whole_game = False
 
     def __init__(self, game: Any, opponent: Any = None) -> None:
         if not is_pettingzoo(game, "AECEnv"):
             raise TypeError(f"TurnBasedEnv takes an AEC env, not {game!r}. For a parallel one, use PettingZooVecEnv.")
-        if not (opponent is None or callable(opponent) or hasattr(opponent, "predict")):
+        if not (opponent is None or callable(opponent) or Player.suits(opponent)):
             raise TypeError(f"opponent must be a model or a function of one observation, got {opponent!r}")
-        self.pettingzoo_envs, self.opponent, self.wants_self_play = [game], opponent, opponent is None
+        self.pettingzoo_envs, self.wants_self_play = [game], opponent is None
+        self.opponent = Player(opponent) if Player.suits(opponent) else opponent
         self.observation_space, self.action_space = copy.deepcopy(shared_spaces([game]))
         self.render_mode, self.metadata = getattr(game, "render_mode", None), dict(getattr(game, "metadata", {}))
         self.seat: Any = None
         self._codec = codec_for(self.action_space)
         self._n_games, self._total = 0, 0.0
-        self.change_league(None)
 
     def change_league(self, league: League | None) -> None:
         """The game under way goes on against a new opponent, and its result is not noted."""
-        self.league, self._counts, self._states = league, False, dict[Any, Any]()
-        self._playing: Opponent | None = None
+        self.league, self._playing, self._is_whole_game = league, None, False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        (game,), self._n_games = self.pettingzoo_envs, self._n_games if seed is None else 0
+        (game,), self._n_games = self.pettingzoo_envs, self._n_games if seed is None else seed
         for attempt in range(MOST_EMPTY_GAMES):
-            self.change_league(self.league)
+            self._playing = None
             self.seat, self._n_games = (
                 game.possible_agents[self._n_games % len(game.possible_agents)],
                 self._n_games + 1,
@@ -79,7 +81,7 @@ class TurnBasedEnv(gym.Env):
             if self._play_the_others():
                 observation, _, terminated, truncated, info = game.last()
                 if not (terminated or truncated):
-                    self._counts, self._total = True, 0.0
+                    self._is_whole_game, self._total = True, 0.0
                     return observation, dict(info)
         raise ValueError(f"{MOST_EMPTY_GAMES} games in a row have ended before the learner's first move.")
 
@@ -93,7 +95,7 @@ class TurnBasedEnv(gym.Env):
             )
         observation, reward, terminated, truncated, info = game.last()
         self._total += reward
-        if (terminated or truncated) and self.league and self._counts:
+        if (terminated or truncated) and self.league and self._is_whole_game:
             self.league.note(self._present_opponent(), self._total)
         return observation, reward, terminated, truncated, dict(info)
 
@@ -106,22 +108,26 @@ class TurnBasedEnv(gym.Env):
         return bool(game.agents)
 
     def _present_opponent(self) -> Opponent:
-        self._playing = self._playing or (self.league.draw(self.np_random) if self.league else Opponent(self.opponent))
+        if self._playing is None:
+            self._playing, self._states = (
+                self.league.draw(self.np_random) if self.league else Opponent(self.opponent),
+                {},
+            )
         return self._playing
 
     def _move(self, agent: Any, observation: Any, masks: Any) -> Any:
-        opponent, action = self._present_opponent(), None
-        player, is_random = opponent.player, self.np_random.random() < opponent.random_share
-        # A copy that has memory must also see the positions in which chance moves for it.
-        if hasattr(player, "predict") and (not is_random or hasattr(player, "lstm_actor")):
-            takes_masks = masks is not None and "action_masks" in inspect.signature(player.predict).parameters
-            options = {"action_masks": masks} if takes_masks else {}
-            action, self._states[agent] = player.predict(observation, self._states.get(agent), **options)
-        if player is None or is_random:
-            return self._random_move(observation.get(MASK_PART, masks) if isinstance(observation, dict) else masks)
-        if action is None:
-            return player(observation)
-        return action[()] if isinstance(action, np.ndarray) else action
+        opponent, masks = (
+            self._present_opponent(),
+            observation.get(MASK_PART, masks) if isinstance(observation, dict) else masks,
+        )
+        player, is_random = opponent.player, opponent.player is None or self.np_random.random() < opponent.random_share
+        if isinstance(player, Player):
+            # One that has memory must also see the positions in which chance moves for it.
+            if not is_random or hasattr(player.model, "lstm_actor"):
+                action, self._states[agent] = player.act(observation, self._states.get(agent), masks)
+        elif not is_random:
+            action = player(observation)
+        return self._random_move(masks) if is_random else action
 
     def _random_move(self, masks: Any) -> Any:
         """Each allowed option is equally likely. A Box's numbers are normal around its centre."""

@@ -411,11 +411,9 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         """A policy that has learned without masks is told of those in the observation, if they forbid anything."""
         if given is not None or not self.use_action_mask or type(observation) is np.ndarray:
             return given
-        found = [
-            attached_masks(observation),
-            self.policy.masks_in(observation) if option_counts(self.action_space) else None,
-        ]
-        return next((masks for masks in found if masks is not None and not masks.all()), None)
+        if (own := attached_masks(observation)) is None and option_counts(self.action_space):
+            own = self.policy.masks_in(observation)
+        return None if own is None or own.all() else own
 
     # Saving, loading and copying
 

@@ -12,11 +12,13 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ac_family.adapters.base import innermost
 from sb3_ac_family.adapters.choice import as_vec_env, is_batched, with_channels_first
 from sb3_ac_family.experience.collector import Model
+from sb3_ac_family.inputs.wrappers import raw_inputs
 from sb3_ac_family.nets.features import require_room_to_learn
 from sb3_ac_family.nets.frames import is_frame_stack
-from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening
+from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, sets_of
 from sb3_ac_family.spaces.structure import original_of, parts_of
 from sb3_ac_family.spaces.support import is_made_of
 
@@ -41,18 +43,28 @@ def take_spaces(model: Model, policy: Any, env: VecEnv | None, *given: Any) -> N
             f"{type(model).__name__} needs an env or an env id. To learn only from logs, give it env=None with both "
             "observation_space= and action_space=."
         )
-    observations, actions = (env.observation_space, env.action_space) if env else given
-    model.check_spaces(observations, original_of(actions))
+    described = env or model._wrap_env(Spaces(*given))
+    observations, actions = described.observation_space, original_of(described.action_space)
     if policy == "CnnPolicy" and isinstance(observations, spaces.Dict):
         raise ValueError("CnnPolicy takes one image. For observations that have parts, use MultiInputPolicy.")
     if model.use_sde and not is_made_of(actions, (spaces.Box,)):
-        raise ValueError(f"use_sde=True needs continuous actions, not {original_of(actions)}")
-    model.observation_space = (
-        FlatDict.of(observations, MAX_ENTITIES) if needs_flattening(observations) else observations
-    )
-    model.action_space, model.n_envs = original_of(actions), env.num_envs if env else 1
+        raise ValueError(f"use_sde=True needs continuous actions, not {actions}")
+    hidden = getattr(innermost(described).observation_space, "critic_only", ())
+    if hidden and isinstance(observations, spaces.Dict) and not isinstance(observations, FlatDict):  # `VecFrameStack`
+        seen = spaces.Dict([(key, part) for key, part in observations.items() if key not in hidden])
+        observations = FlatDict(observations.items(), seen, MAX_ENTITIES)
+    model.observation_space, model.action_space, model.n_envs = observations, actions, described.num_envs
     if env:
         replace_env(model, env)
+    else:
+        model._raw_inputs = raw_inputs(described)
+
+
+class Spaces(gym.Env):
+    """Stands for an env of which only the spaces are known."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
 
 
 def replace_env(model: Model, env: VecEnv) -> None:
@@ -62,7 +74,12 @@ def replace_env(model: Model, env: VecEnv) -> None:
             f"For another number of environments, use {type(model).__name__}.load(path, env)."
         )
     require_spaces(env, model.observation_space, model.action_space)
-    model.env, model._vec_normalize_env = env, unwrap_vec_normalize(env)
+    normalizer = unwrap_vec_normalize(env)
+    if scaled := {*sets_of(env.observation_space)} & {*(getattr(normalizer, "norm_obs_keys", None) or ())}:
+        raise ValueError(
+            f"VecNormalize scales each row of the set {min(scaled)!r} apart. Leave it out of norm_obs_keys."
+        )
+    model.env, model._vec_normalize_env = env, normalizer
 
 
 def require_spaces(env: VecEnv, observation_space: spaces.Space, action_space: spaces.Space) -> None:

@@ -28,7 +28,8 @@ class LearnsFromLogs(TabularAlgorithm):
         Args:
             log: A DataFrame with a row for each step, or a Minari dataset, as for `evaluate_logged`.
         """
-        steps = read_log(log, self.bootstrap_truncated, self.is_off_policy, self.use_action_mask)
+        needs = ("reward", "probability") if self.is_off_policy else ("reward",)
+        steps = read_log(log, self.bootstrap_truncated, needs, self.use_action_mask)
         entries, choices = steps.entries(self.index), steps.choices(self.action_space)
         self._check_log(steps, entries, choices)
         n_episodes, n_steps, progress = len(steps.ends), len(choices), self._current_progress_remaining

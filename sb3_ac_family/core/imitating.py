@@ -11,11 +11,12 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from sb3_ac_family import checks
+from sb3_ac_family.adapters.players import Player
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.declarations import PlainData, state
 from sb3_ac_family.imitation.fitting import fit
 from sb3_ac_family.imitation.likelihood import Likelihood
-from sb3_ac_family.imitation.playing import play, player_of
+from sb3_ac_family.imitation.playing import chooser_of, play
 from sb3_ac_family.imitation.steps import Steps, from_log
 from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
 from sb3_ac_family.nets.threads import one_blas_thread
@@ -57,13 +58,13 @@ class ImitatingAlgorithm(FamilyAlgorithm):
             env_steps: For a function or a model. It acts in the first half, and then labels where the learner goes.
             progress_bar: Count the passes over the data.
         """
-        if self.get_vec_normalize_env():
+        if self.get_vec_normalize_env() or (self._raw_inputs and self._raw_inputs.normalized):
             raise ValueError(
                 "imitate takes no VecNormalize. The policy has standard units of its own, so leave it out."
             )
         if self.env:
             refuse_gymnasiums_normalizer(self.env, "under which imitate would not see what the teacher does.")
-        is_log = isinstance(teacher, pd.DataFrame) or not (callable(teacher) or hasattr(teacher, "predict"))
+        is_log = isinstance(teacher, pd.DataFrame) or not (callable(teacher) or Player.suits(teacher))
         if not (is_log or self.env):
             raise ValueError("To imitate a function or a model needs an env. Without one, give a log.")
         bar = tqdm(desc="imitating", unit=" passes", disable=not progress_bar)
@@ -86,8 +87,8 @@ class ImitatingAlgorithm(FamilyAlgorithm):
         taken = 0
         for share in SHARES:
             n_steps = max(math.ceil(share * env_steps / self.n_envs), FEWEST_OF_EACH_ENV)
-            learner = player_of(self, self, deterministic=False) if rounds else None
-            rounds.append(play(self, player_of(teacher, self), learner, n_steps))
+            learner = chooser_of(self, self, deterministic=False) if rounds else None
+            rounds.append(play(self, chooser_of(teacher, self), learner, n_steps))
             steps = self._fit_actor(Steps.joined(rounds), taken := taken + n_steps * self.n_envs, on_pass)
         return steps
 
@@ -104,6 +105,9 @@ class ImitatingAlgorithm(FamilyAlgorithm):
             policy.networks().actor, inputs, steps.labels, steps.held_out(self.rng), likelihood, self.rng, on_pass
         )
         wrong_share, errors = likelihood.errors(*judged)
+        if wrong_share is not None:  # A teacher without noise leaves nothing else to be tried. The greedy choices stay.
+            for parameter in policy.action_net.parameters():
+                parameter.detach()[: likelihood.n_logits] *= likelihood.softening(judged[0])
         if errors.size:
             self._take_spread(np.maximum(errors, LEAST_STD), judged[0])
         error = float(np.sqrt(np.mean(errors**2))) if errors.size else None

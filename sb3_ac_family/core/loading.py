@@ -70,7 +70,7 @@ def load(kind: type[Model], file: Reader, env: Any, device: th.device | str, for
         require_same_units(data.get("_raw_inputs"), env)
         data["n_envs"] = env.num_envs
     replaced = {*changes, *file.replacements}
-    data["_given"] = sorted({*data.get("_given", ()), *replaced})
+    data["_given"] = sorted({*data.get("_given", _unlike_defaults(kind, data)), *replaced})
     data["_automatic"] = [name for name in data.get("_automatic", ()) if name not in replaced]
 
     model = kind(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
@@ -111,6 +111,12 @@ def _attributes(kind: type[Model], file: Reader, changes: dict[str, Any]) -> dic
     if changes.get("policy_kwargs", data["policy_kwargs"]) != data["policy_kwargs"]:
         raise ValueError(f"policy_kwargs must be those that were saved, {data['policy_kwargs']}")
     return data
+
+
+def _unlike_defaults(kind: type[Model], data: dict[str, Any]) -> list[str]:
+    """An earlier file does not say which settings the user chose."""
+    numbers = {name: value for name, value in data.items() if name in kind.settings and isinstance(value, int | float)}
+    return [name for name, value in numbers.items() if value != kind.settings[name].default]
 
 
 def _differs_in_limit(first: Any, second: Any) -> bool:

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecMonitor, 
 
 from sb3_ac_family.adapters.base import Adapter, layers_of, members_of
 from sb3_ac_family.adapters.flatten import FlattenSpaces
+from sb3_ac_family.adapters.players import Player
 from sb3_ac_family.adapters.turns import Opponent, TurnBasedEnv
 from sb3_ac_family.declarations import PlainData
 from sb3_ac_family.experience.collector import Model
@@ -39,7 +40,7 @@ class Pool(PlainData):
 class SelfPlay:
     def __init__(self, model: Model, pool: Pool) -> None:
         self._model, self._pool, self._counted = model, pool, model.num_timesteps
-        self._copies: dict[int, Any] = {}
+        self._present, self._copies = Player(model.policy), dict[int, Player]()
         self._results: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=model._stats_window_size))
 
     def draw(self, rng: np.random.Generator) -> Opponent:
@@ -47,8 +48,8 @@ class SelfPlay:
         if (chance := rng.random()) < RANDOM_GAMES:
             return Opponent(name="random")
         if chance < RANDOM_GAMES + EARLIER_GAMES and (earlier := self._pool.weights):
-            return Opponent(self._policy_with(earlier[rng.integers(len(earlier))]), name="earlier")
-        return Opponent(self._model.policy, RANDOM_MOVES)
+            return Opponent(self._player_with(earlier[rng.integers(len(earlier))]), name="earlier")
+        return Opponent(self._present, RANDOM_MOVES)
 
     def note(self, opponent: Opponent, total: float) -> None:
         if opponent.name:
@@ -64,10 +65,10 @@ class SelfPlay:
             if len(pool.weights) > MOST_COPIES:
                 self._copies.pop(id(pool.weights.pop(0)), None)
 
-    def _policy_with(self, weights: dict[str, Any]) -> Any:
+    def _player_with(self, weights: dict[str, Any]) -> Player:
         if id(weights) not in self._copies:
-            self._copies[id(weights)] = copy.deepcopy(self._model.policy)
-            self._copies[id(weights)].load_state_dict(weights)
+            (policy := copy.deepcopy(self._model.policy)).load_state_dict(weights)
+            self._copies[id(weights)] = Player(policy)
         return self._copies[id(weights)]
 
     def __reduce__(self) -> tuple:

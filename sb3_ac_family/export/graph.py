@@ -21,7 +21,7 @@ from sb3_ac_family.spaces.structure import parts_of
 EXAMPLE_ROWS = 3
 
 
-class Greedy(nn.Module):
+class PolicyGraph(nn.Module):
     """It takes a batch of raw observations, and by name `action_masks`, `state_h` and `state_c` if they count.
 
     It gives the actions, and after them any next state and, if that is wanted, a dict of the distribution.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch as th
 
-from sb3_ac_family.export.graph import Greedy
+from sb3_ac_family.export.graph import PolicyGraph
 from sb3_ac_family.files.atomic import atomic_write
 from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import map_arrays
@@ -22,7 +22,7 @@ def export(model: Any, raw: RawInputs, path: Path, with_distribution: bool) -> N
         raise ValueError(f"export writes a file whose name ends in .onnx or .pt2, not {path}")
     if suffix == ".onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
         raise ImportError('To export ONNX, run: pip install "sb3-ac-family[onnx]". A .pt2 file needs nothing more.')
-    graph = Greedy(model, raw, with_distribution).eval()
+    graph = PolicyGraph(model, raw, with_distribution).eval()
     observations, named = graph.example()
     batch = th.export.Dim("batch")
     shapes = {"observation": map_arrays(lambda _: {0: batch}, observations)}

@@ -3,16 +3,16 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_ac_family.logs import cells
 from sb3_ac_family.logs.reading import Log, read_log
 from sb3_ac_family.maths.arrays import PolicyInputs, concatenate, map_arrays, take
 from sb3_ac_family.maths.sequences import in_sequences
-from sb3_ac_family.spaces.flat import FlatDict
 from sb3_ac_family.spaces.masks import mask_part, option_counts
-from sb3_ac_family.spaces.observations import Observations
+from sb3_ac_family.spaces.observations import Observations, zeros
 
-HELD_OUT = 0.15
+HELD_OUT, LARGEST_FREE_ACTION = 0.15, 30
 
 
 class Steps(NamedTuple):
@@ -34,7 +34,10 @@ class Steps(NamedTuple):
     @classmethod
     def joined(cls, parts: list["Steps"]) -> "Steps":
         width = max(part.forbidden.shape[1] for part in parts)
-        filled = [part._replace(forbidden=np.resize(part.forbidden, (len(part.last), width))) for part in parts]
+        free = [np.zeros((len(part.last), width), bool) for part in parts]
+        filled = [
+            part if part.forbidden.size else part._replace(forbidden=own) for part, own in zip(parts, free, strict=True)
+        ]
         return cls(*concatenate(map(tuple, filled)))
 
     def select(self, rows: Any) -> "Steps":
@@ -62,35 +65,51 @@ class Steps(NamedTuple):
 def from_log(model: Any, log: Any) -> Steps:
     """Every fault in the log is found here, before the model is touched."""
     space, codec = model.observation_space, model.policy.action_codec
-    uses_masks = model.use_action_mask and bool(option_counts(codec.space))
-    flatten = space.from_any_form if isinstance(space, FlatDict) else None
-    read = read_log(log, None, needs_probability=False, use_masks=uses_masks, needs_reward=False, flatten=flatten)
-    states = _encoded(model, read)
-    choices = codec.encode(read.actions_in(codec.space))
+    read = read_log(log, None, needs=(), use_masks=False, space=space)
+    states, is_whole = _encoded(model, read)
+    require_scale(codec, choices := codec.encode(read.actions_in(codec.space)))
     read.refuse("action", codec.misfits(choices), f"which is not in {codec.space}. If the env clips it, clip it too")
-    choices = codec.clipped(choices)
+    choices, seen = codec.clipped(choices), take(states, read.states)
 
-    following, last, terminated = np.roll(read.states, -1), *np.zeros((2, len(read.states)), bool)
+    masks = []
+    if model.use_action_mask and option_counts(codec.space):
+        if "action_mask" in read.columns:
+            masks.append(
+                codec.mask_layout.rows(take(cells.batch_of(read.columns["action_mask"]), read.order), len(choices))
+            )
+        if name := mask_part(space):
+            masks.append(codec.mask_layout.in_observations(seen, name))
+    forbidden = ~np.logical_and.reduce(masks) if masks else np.zeros((len(choices), 0), bool)
+    read.refuse("action", codec.takes_forbidden(choices, forbidden), "which its action_mask forbids")
+
+    following, last, terminated = np.roll(read.states, -1), *np.zeros((2, len(choices)), bool)
     last[read.ends], terminated[read.ends] = True, read.terminated
     # Where the log does not say what an episode's last step led to, its own state stands in.
     following[read.ends] = np.where(read.cut_at >= 0, read.cut_at, read.states[read.ends])
-    masks = [] if read.masks is None else [codec.mask_layout.rows(read.masks, read.n_states)]
-    if uses_masks and (name := mask_part(space)):
-        masks.append(codec.mask_layout.in_observations(states, name))
-    forbidden = ~np.logical_and.reduce(masks)[read.states] if masks else np.zeros((len(last), 0), bool)
-    read.refuse("action", codec.takes_forbidden(choices, forbidden), "which its action_mask forbids")
-    seen, following = take(states, read.states), take(states, following)
-    return Steps(seen, following, choices, choices, read.rewards, last, terminated, forbidden)
+    rewards = read.rewards if is_whole else np.full(len(choices), np.nan)
+    return Steps(seen, take(states, following), choices, choices, rewards, last, terminated, forbidden)
 
 
-def _encoded(model: Any, read: Log) -> Observations:
-    """The log's distinct observations, in the types of the policy's space."""
-    encoded = model.policy.encode(cells.shaped(read.observations, model.observation_space))
-    wanted = model.policy.observation_space
-    return map_arrays(_in_type, encoded, dict(wanted.spaces) if isinstance(encoded, dict) else wanted)
+def require_scale(codec: Any, choices: np.ndarray) -> None:
+    if real := codec.distribution.real:
+        sizes = np.abs(real.executed(choices[:, -len(real.low) :]))
+        if (sizes > LARGEST_FREE_ACTION).any():
+            raise ValueError(
+                f"Where {codec.space} has no bound, actions are learned on a scale of 1, and the teacher's are beyond "
+                f"{LARGEST_FREE_ACTION}. Give the space bounds that hold them."
+            )
 
 
-def _in_type(values: np.ndarray, space: Any) -> np.ndarray:
-    """A log does not keep types. Numbers that the space's type would change stay as they are."""
-    cast = values.astype(space.dtype)
+def _encoded(model: Any, read: Log) -> tuple[Observations, bool]:
+    """The log's distinct observations, and whether they had the parts for the critic alone. Else those are zeros."""
+    given, wanted = read.observations, model.policy.observation_space
+    missing = model.policy.observation_codec.optional - given.keys() if isinstance(given, dict) else ()
+    given = given | {key: zeros(model.observation_space[key], read.n_states) for key in missing} if missing else given
+    encoded = model.policy.encode(cells.shaped(given, model.observation_space))
+    return map_arrays(_as_held, encoded, dict(wanted.spaces) if isinstance(encoded, dict) else wanted), not missing
+
+
+def _as_held(values: np.ndarray, space: Any) -> np.ndarray:
+    """A log keeps no types, and its images may have their channels last. Numbers that a type would change stay."""
+    cast = (values := maybe_transpose(values, space)).astype(space.dtype)
     return cast if cast.dtype.kind == "f" or np.array_equal(cast, values) else values

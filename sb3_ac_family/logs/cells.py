@@ -10,6 +10,7 @@ import pandas as pd
 from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import leaves
+from sb3_ac_family.spaces.flat import FlatDict
 
 Column = Any
 """An array with a row for each cell, or a tuple or dict of such arrays."""
@@ -81,7 +82,7 @@ def _without_numpy(text: str) -> str:
     if text.startswith("[") and "," not in text:
         text = re.sub(r"(?<=[^\s\[])\s+(?=[^\s\]])", ",", text)
     if "array(" in text or "np." in text:
-        text = re.sub(r"np\.(True|False)_|(?:array|np\.\w+)(?=\()|,\s*dtype=\w+", r"\1", text)
+        text = re.sub(r"np\.(True|False)_|(?:array|np\.\w+)(?=\()|,\s*dtype=\w+|,\s*shape=\(.*?\)", r"\1", text)
     return text
 
 
@@ -146,6 +147,8 @@ def converted(column: pd.Series, function: Any) -> pd.Series:
 
 def shaped(batch: Column, space: spaces.Space, name: str = "observations") -> Column:
     """The batch, nested as `space` is. A file does not keep a tuple and a vector apart."""
+    if isinstance(space, FlatDict) and not (isinstance(batch, dict) and batch.keys() >= space.spaces.keys()):
+        return space.flattened(shaped(batch, space.original, name))
     if isinstance(space, spaces.Dict):
         if not (isinstance(batch, dict) and batch.keys() >= space.spaces.keys()):
             raise ValueError(f"The log's {name} must be dicts with the keys of {space}.")

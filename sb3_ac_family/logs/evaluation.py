@@ -77,7 +77,8 @@ def evaluate_logged(
     gamma, deterministic = checks.fraction("gamma", gamma), checks.boolean("deterministic", deterministic)
     if hasattr(log, "iterate_episodes"):
         observation_space, action_space = log.observation_space, log.action_space
-    steps = read_log(log, checks.boolean("bootstrap_truncated", bootstrap_truncated))
+    space = target_policy.observation_space if is_model(target_policy) else None
+    steps = read_log(log, checks.boolean("bootstrap_truncated", bootstrap_truncated), space=space)
     actions: Any = target_policy.action_space if is_model(target_policy) else action_space
     if not is_real_box(actions):
         chances, actions = target_chances(target_policy, steps, observation_space, actions, deterministic)

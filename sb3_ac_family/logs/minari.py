@@ -29,8 +29,8 @@ def from_minari(dataset: Any, probability: str | None = "probability") -> pd.Dat
                     "holds the behaviour policy's probability of each action, use from_minari(dataset, key)."
                 )
             columns["probability"] += np.ravel(infos[probability][-n_steps:]).tolist()  # The first info is the reset's.
-        if len(infos.get("action_mask", ())) > n_steps:
-            columns["action_mask"] += each(infos["action_mask"][:n_steps], True)
+        if len(masks := list(each(infos.get("action_mask", []), True))) > n_steps:
+            columns["action_mask"] += masks[:n_steps]
         columns["episode"] += [episode.id] * n_steps
         columns["observation"] += observations[:-1]
         columns["action"] += each(episode.actions, True)

@@ -1,9 +1,9 @@
 """A user's DataFrame, checked and laid out as whole episodes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,8 +18,9 @@ from sb3_ac_family.logs.minari import from_minari
 from sb3_ac_family.logs.order import refuse_gaps
 from sb3_ac_family.maths.arrays import n_rows, take
 from sb3_ac_family.mdp.indexing import ObservationIndex
+from sb3_ac_family.spaces.flat import FlatDict, in_form_of
 
-REQUIRED = ("episode", "observation", "action", "reward", "probability")
+REQUIRED, NUMBERS = ("episode", "observation", "action"), ("reward", "probability")
 OPTIONAL = ("terminated", "truncated", "unfinished", "next_observation", "action_mask")
 BLOCK_STEPS = 32_768
 """Whole episodes are worked on in blocks of about this size, which stay in the cache."""
@@ -140,24 +141,24 @@ def _has(index: ObservationIndex, observation: Any) -> bool:
 def read_log(
     log: Any,
     bootstrap_truncated: bool | None,
-    needs_probability: bool = True,
+    needs: tuple[str, ...] = NUMBERS,
     use_masks: bool = True,
-    needs_reward: bool = True,
-    flatten: Callable[[Any], Any] | None = None,
+    space: spaces.Space | None = None,
 ) -> Log:
     """Check a DataFrame or a Minari dataset, and lay it out. The caller's data is left as it is.
 
-    A `bootstrap_truncated` of None means wherever the log allows it. `flatten` turns each observation into arrays.
+    A `bootstrap_truncated` of None means wherever the log allows it. Nested observations are made flat if `space` is.
     """
     if hasattr(log, "iterate_episodes"):
-        log = from_minari(log, "probability" if needs_probability else None)
-    columns = _columns(log, REQUIRED[: 3 + needs_reward + needs_probability])
-    for name in columns.keys() & {"observation", "next_observation"} if flatten else ():
-        columns[name] = cells.converted(columns[name], flatten)
+        log = from_minari(log, "probability" if "probability" in needs else None)
+    columns = _columns(log, REQUIRED + needs)
+    if isinstance(space, FlatDict):
+        for name in columns.keys() & {"observation", "next_observation"}:
+            columns[name] = cells.converted(columns[name], partial(in_form_of, space))
     bootstrap_truncated = "next_observation" in columns if bootstrap_truncated is None else bootstrap_truncated
     order, ends = _episodes(columns["episode"])
     actions, n_steps = take(cells.batch_of(columns["action"]), order), len(columns["action"])
-    numbers = {name: np.asarray(cells.numbers(columns[name]), float) for name in REQUIRED[3:] if name in columns}
+    numbers = {name: np.asarray(cells.numbers(columns[name]), float) for name in NUMBERS if name in columns}
     if "probability" in numbers:
         refuse(
             columns["probability"], numbers["probability"] <= 0, "but it must be above 0 and at most 1, or a density"
@@ -204,7 +205,7 @@ def _columns(log: Any, required: tuple[str, ...]) -> dict[str, pd.Series]:
     if any(name is not None and name not in log.columns for name in log.index.names):
         levels = log.index.to_frame()  # As after set_index("episode").
         log = log.assign(**{str(name): levels[name].array for name in log.index.names if name not in (None, *log)})
-    by_letters, columns = {name.replace("_", ""): name for name in REQUIRED + OPTIONAL}, {}
+    by_letters, columns = {name.replace("_", ""): name for name in REQUIRED + NUMBERS + OPTIONAL}, {}
     for position, given in enumerate(log.columns):
         if name := by_letters.get(re.sub(r"[\W_]", "", str(given)).lower()):
             if name in columns:

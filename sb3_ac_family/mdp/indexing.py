@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ac_family.maths.arrays import map_arrays
+from sb3_ac_family.spaces.flat import in_form_of
+from sb3_ac_family.spaces.structure import leaves_of, nested, original_of
 
 
 class ObservationIndex:
@@ -18,8 +20,8 @@ class ObservationIndex:
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
-        self._layout = _layout(space)
-        self._parts = _split(self._layout, space)
+        self._parts = list(leaves_of(space).values())
+        self._layout = nested(space, repeat(None))
         sizes, starts = zip(*map(_axes, self._parts), strict=True)
         self.shape = tuple(int(size) for size in np.concatenate(sizes))
         self.size = math.prod(self.shape)
@@ -33,7 +35,7 @@ class ObservationIndex:
             if self._is_plain and isinstance(observations, np.ndarray) and observations.dtype.kind == "i":
                 # Each observation is its own cell, so this call only checks the bounds.
                 return np.ravel_multi_index((observations.ravel(),), self.shape)
-            values = _split(self._layout, observations)
+            values = _split(self._layout, in_form_of(self.space, observations))
             blocks = [_rows(value, part.shape or ()) for value, part in zip(values, self._parts, strict=True)]
             numbers = np.concatenate(blocks, axis=1)  # Raises if the parts hold different numbers of observations.
             return np.ravel_multi_index(tuple((numbers - self._starts).T), self.shape)
@@ -43,7 +45,9 @@ class ObservationIndex:
     def is_batch(self, observation: Any) -> bool:
         """Whether `observation` has a leading batch axis."""
         try:
-            return np.ndim(_split(self._layout, observation)[0]) > len(self._parts[0].shape or ())
+            return np.ndim(_split(self._layout, in_form_of(self.space, observation))[0]) > len(
+                self._parts[0].shape or ()
+            )
         except (ValueError, TypeError, LookupError):
             raise self._refusal(observation) from None
 
@@ -56,7 +60,7 @@ class ObservationIndex:
             columns.reshape(len(cells), *(part.shape or ())).astype(part.dtype)
             for columns, part in zip(np.split(numbers, self._splits, axis=1), self._parts, strict=True)
         )
-        return _join(self._layout, arrays)
+        return nested(self.space, arrays)
 
     def each(self, cells: np.ndarray) -> Iterator[Any]:
         """The observations of these cells one by one, as a single env returns them."""
@@ -64,36 +68,22 @@ class ObservationIndex:
             values.tolist() if isinstance(part, spaces.Discrete) else map(np.asarray, values)
             for values, part in zip(_split(self._layout, self.batch(cells)), self._parts, strict=True)
         ]
-        return (_join(self._layout, iter(values)) for values in zip(*columns, strict=True))
+        return (nested(original_of(self.space), iter(values)) for values in zip(*columns, strict=True))
 
     def _refusal(self, observation: Any) -> ValueError:
         return ValueError(f"The observation {observation!r} is not in the space {self.space}.")
 
 
-def _layout(space: spaces.Space) -> Any:
-    """How a space is nested: a tuple for a Tuple, a dict for a Dict, and None for a part that has no members."""
-    if isinstance(space, spaces.Tuple) and len(space):
-        return tuple(map(_layout, space.spaces))
-    if isinstance(space, spaces.Dict) and len(space):
-        return {key: _layout(member) for key, member in space.spaces.items()}
-    return None
-
-
-def _split(layout: Any, nested: Any) -> list[Any]:
-    """The innermost parts of a space, an observation or a batch that has this layout."""
+def _split(layout: Any, whole: Any) -> list[Any]:
+    """The innermost parts of an observation or a batch that is nested as `layout` is."""
     if layout is None:
-        return [nested]
-    if len(nested) != len(layout):
+        return [whole]
+    if len(whole) != len(layout):
         raise ValueError("wrong number of parts")
     parts = []
     for key, inner in layout.items() if isinstance(layout, dict) else enumerate(layout):
-        parts += _split(inner, nested[key])
+        parts += _split(inner, whole[key])
     return parts
-
-
-def _join(layout: Any, parts: Iterator[Any]) -> Any:
-    """The inverse of `_split`."""
-    return map_arrays(lambda _: next(parts), layout)
 
 
 def _axes(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:

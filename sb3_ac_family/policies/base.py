@@ -24,7 +24,7 @@ from sb3_ac_family.nets.units import Standardized, first_standardized
 from sb3_ac_family.policies.agreement import INNER_METHODS, OUTER_METHODS
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
-from sb3_ac_family.spaces.flat import FlatDict, in_flat_form, keys_under, sets_of, with_parts
+from sb3_ac_family.spaces.flat import FlatDict, in_form_of, keys_under, sets_of, with_parts
 from sb3_ac_family.spaces.masks import MaskLayout
 from sb3_ac_family.spaces.observations import ObservationCodec, Observations, from_zero
 from sb3_ac_family.spaces.structure import parts_of
@@ -67,7 +67,7 @@ class ReadsObservations(SavesSafely):
         return features_extractor(standardized.with_all_digits(preprocessed, obs))
 
     def encode_any(self, observation: Any) -> Observations:
-        return self.observation_codec.encode(in_flat_form(on_host(observation), self.observation_space))
+        return self.observation_codec.encode(in_form_of(self.observation_codec.env_space, on_host(observation)))
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         return super().obs_to_tensor(self.encode_any(observation))

@@ -13,7 +13,7 @@ from sb3_ac_family.adapters.masks import attached_masks
 from sb3_ac_family.maths.arrays import Array, n_rows, on_host, to_numpy
 from sb3_ac_family.mdp.indexing import ObservationIndex
 from sb3_ac_family.spaces.actions import ActionCodec
-from sb3_ac_family.spaces.flat import in_flat_form
+from sb3_ac_family.spaces.flat import in_form_of
 from sb3_ac_family.spaces.masks import mask_part, option_counts
 
 MOST_ENTRIES = 2**20
@@ -116,13 +116,15 @@ class RemembersMasks:
         if given is None and own is None:
             return None
         layout = self.action_codec.mask_layout
-        masks = np.logical_and.reduce([layout.rows(on_host(rows), count) for rows in (given, own) if rows is not None])
+        masks = layout.rows(own if given is None else on_host(given), count)
+        if own is not None:  # An absent agent's own may allow nothing, and the adapter's then allows everything.
+            masks = masks & (own | ~own.any(axis=1, keepdims=True))
         layout.require_options(masks, place)
         return self.action_codec.choice_masks(masks)
 
     def masks_in(self, observation: Any) -> np.ndarray | None:
         """Those in the observation's part "action_mask"."""
-        observation = in_flat_form(observation, space := self.observation_space)
+        observation = in_form_of(space := self.observation_space, observation)
         if not (
             isinstance(observation, dict) and option_counts(self.action_codec.space) and (name := mask_part(space))
         ):
@@ -131,7 +133,7 @@ class RemembersMasks:
 
     def _recallable(self, observation: Any) -> Any:
         """The observation as `seen_masks.index` takes it."""
-        return in_flat_form(observation, self.observation_space)
+        return observation
 
     def _masks_entry(self, prefix: str) -> dict[str, th.Tensor]:
         """The table, with 2 in place of 1 where the mask varies."""

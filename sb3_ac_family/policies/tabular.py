@@ -15,7 +15,6 @@ from sb3_ac_family.memory import require_memory
 from sb3_ac_family.policies.masks import RemembersMasks
 from sb3_ac_family.policies.saving import SavesSafely
 from sb3_ac_family.spaces.actions import ActionCodec
-from sb3_ac_family.spaces.flat import in_flat_form
 from sb3_ac_family.spaces.masks import option_counts
 from sb3_ac_family.spaces.observations import refuse_info
 from sb3_ac_family.spaces.parts import JointCodec
@@ -125,8 +124,7 @@ class TabularPolicy(RemembersMasks, BasePolicy, SavesSafely):
 
     def action_probabilities(self, observation: Any, action_masks: Any = None, greedy: bool = False) -> np.ndarray:
         """The chance of each action, for one observation or a batch. With `greedy`, leave ε out."""
-        own = in_flat_form(observation, self.observation_space)
-        states, is_batch = self.index.cells(own), self.index.is_batch(own)
+        states, is_batch = self.index.cells(observation), self.index.is_batch(observation)
         if len(states) != 1 and not is_batch:
             raise ValueError(f"The observation {observation!r} is not in the space {self.observation_space}.")
         masks = self.masks_for(

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import create_empty_array
 
+from sb3_ac_family.maths.arrays import n_rows
 from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, nested, part_at, parts_of
 
 MAX_ENTITIES = 64
@@ -76,7 +78,9 @@ class FlatDict(spaces.Dict):
 
     def _entities(self, key: str, flat: dict[str, Any]) -> Any:
         rows = flat[key][flat[key + PRESENT] != 0]
-        return spaces.unflatten(self.sets[key], rows if self.sets[key].stack else tuple(rows))
+        if (space := self.sets[key]).stack and not len(rows):  # Gymnasium converts no empty stack, in either direction.
+            return create_empty_array(space.feature_space, 0)
+        return spaces.unflatten(space, rows if space.stack else tuple(rows))
 
     def from_any_form(self, observation: Any) -> Any:
         """For `predict`: it may be flat already, even with sets that are padded to another length."""
@@ -112,6 +116,8 @@ class FlatDict(spaces.Dict):
         try:
             if isinstance(space.feature_space, spaces.Box):  # Gymnasium would take microseconds for each entity.
                 return np.asarray(entities).reshape(len(entities), width)
+            if space.stack and not n_rows(entities):
+                return np.zeros((0, width))
             return np.reshape(spaces.flatten(space, entities), (-1, width))  # type: ignore[arg-type]
         except (ValueError, TypeError, LookupError) as error:
             raise ValueError(f"The observation's part {key!r} is no set of {space.feature_space}: {error}") from error
@@ -137,9 +143,17 @@ def _key(path: Path, leaf: spaces.Space) -> str:
     return name_of(path) or ("entities" if isinstance(leaf, spaces.Sequence) else "observation")
 
 
-def in_flat_form(observation: Any, space: spaces.Space) -> Any:
-    """`predict` also takes the nested observations of an env that a `VecEnv` holds flat."""
-    return space.from_any_form(observation) if isinstance(space, FlatDict) else observation
+def in_form_of(space: spaces.Space, observation: Any) -> Any:
+    """A model takes an env's observations with and without `FlattenSpaces`, whichever it has learned on."""
+    if type(space) is FlatDict:
+        return space.from_any_form(observation)
+    if (
+        type(space) is spaces.Tuple
+        and isinstance(observation, dict)
+        and list(observation) == list(map(str, parts_of(space)))
+    ):
+        return tuple(observation.values())
+    return observation
 
 
 def with_parts(space: spaces.Space, parts: dict[str, spaces.Space]) -> spaces.Dict:

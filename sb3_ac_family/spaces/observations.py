@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
 
 from sb3_ac_family.maths.arrays import like
-from sb3_ac_family.spaces.flat import FlatDict, in_flat_form, with_parts
+from sb3_ac_family.spaces.flat import FlatDict, in_form_of, with_parts
 from sb3_ac_family.spaces.structure import parts_of
 
 Observations = Any
@@ -87,7 +87,7 @@ class ObservationCodec:
 
     def as_batch(self, observation: Any) -> tuple[Observations, bool] | None:
         """An encoded batch, and whether it came as one. None unless each part has just its shape, or a batch's."""
-        encoded, space = self.encode(in_flat_form(observation, self.env_space)), self.space
+        encoded, space = self.encode(in_form_of(self.env_space, observation)), self.space
         if not self._parts:
             return _as_batch(encoded, space)
         parts: Any = {key: _as_batch(part, space[key]) for key, part in encoded.items()}  # type: ignore[index]

@@ -69,7 +69,7 @@ def has_agents(envs: VecEnv) -> bool:
     return isinstance(innermost(envs), PettingZooVecEnv)
 
 
-class FirstAgentsEnds(VecEnvWrapper):
+class OneAgentShown(VecEnvWrapper):
     """`enjoy` takes one env for one row. So it is told only where the first agent's episodes end, and prints those."""
 
     def reset(self) -> Any:

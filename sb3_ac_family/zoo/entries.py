@@ -11,7 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from sb3_ac_family.adapters.flatten import FlattenSpaces
 from sb3_ac_family.nets.frames import is_frame_stack
 from sb3_ac_family.nets.grids import is_grid
-from sb3_ac_family.spaces.flat import needs_flattening
+from sb3_ac_family.spaces.flat import needs_flattening, sets_of
 from sb3_ac_family.spaces.masks import MASK_PART
 from sb3_ac_family.spaces.structure import parts_of
 
@@ -50,9 +50,8 @@ def fit_to_spaces(entry: dict[str, Any], env: gym.Env, is_ours: bool = True) -> 
         if isinstance(observation_space, spaces.Tuple):  # VecNormalize cannot step these at all.
             entry["normalize"] = False
         elif isinstance(observation_space, spaces.Dict):
-            keys = [
-                key for key, part in observation_space.items() if _is_vector(part) and MASK_PART not in key.split("/")
-            ]
+            vectors = (key for key, part in observation_space.items() if _is_vector(part))
+            keys = [key for key in vectors if key not in sets_of(observation_space) and MASK_PART not in key.split("/")]
             entry["normalize"] = {"norm_obs_keys": keys} if keys else {"norm_obs": False}
         else:
             entry["normalize"] = {"norm_obs": False}

@@ -24,7 +24,7 @@ from sb3_ac_family.files.archive import TrustedPath
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
 from sb3_ac_family.parallel.callbacks import WATCHERS
 from sb3_ac_family.parallel.envs import make_envs
-from sb3_ac_family.zoo.agents import FirstAgentsEnds, as_agents, has_agents
+from sb3_ac_family.zoo.agents import OneAgentShown, as_agents, has_agents
 from sb3_ac_family.zoo.checks import check_observations, read_entry
 from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_spaces
 from sb3_ac_family.zoo.tuning import run_trial
@@ -165,7 +165,7 @@ def get_model_path(original: Original, *args: Any, **kwargs: Any) -> tuple[str, 
 def create_test_env(original: Original, *args: Any, **kwargs: Any) -> VecEnv:
     """`enjoy` and `record_video` give `predict` nothing but this env's observations."""
     env = with_masks(original(*args, **kwargs))
-    return FirstAgentsEnds(env) if has_agents(env) and len(env.pettingzoo_envs) == 1 else env  # type: ignore[attr-defined]
+    return OneAgentShown(env) if has_agents(env) and len(env.pettingzoo_envs) == 1 else env  # type: ignore[attr-defined]
 
 
 def _lacks_a_file(manager: Any) -> bool:

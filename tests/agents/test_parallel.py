@@ -11,7 +11,7 @@ from mpe2 import simple_speaker_listener_v4, simple_spread_v4
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_ac_family import (
     A3C,
@@ -149,3 +149,28 @@ def test_compare_scores_the_agents(tmp_path):
     options = {"n_timesteps": 64, "evaluations": 1, "eval_episodes": 6, "seeds": 1, "jobs": 1, "progress_bar": False}
     compare("npg", "Shifts-v0", output=tmp_path, gym_packages="tests.agents.tasks", **options)
     assert read_results(tmp_path)["mean_return"].tolist() == pytest.approx([26 / 3])
+
+
+def test_the_state_stays_the_critics_under_stacked_frames():
+    class Vectors(Shifts):
+        def observation_space(self, agent):
+            return spaces.Box(0, 5, (1,))
+
+    model = NPG("MlpPolicy", VecFrameStack(PettingZooVecEnv(Vectors(), with_state=True), 2), n_steps=16).learn(96)
+    states = {"observation": np.zeros((2, 2), np.float32), "global_state": np.float32([[0, 0], [2, 3]])}
+    np.testing.assert_array_equal(*model.action_probabilities(states))
+
+
+def test_an_absent_agents_empty_mask_stops_no_evaluation_and_no_teacher():
+    class MaskInObservation(Shifts):
+        def observation_space(self, agent):
+            return spaces.Dict(state=spaces.Discrete(6), action_mask=spaces.MultiBinary(2))
+
+        def _seen(self, agents):
+            states, infos = super()._seen(agents)
+            return {agent: infos[agent] | {"state": states[agent]} for agent in agents}, {}
+
+    model = NPG("MlpPolicy", MaskInObservation(masked=True), n_steps=8)
+    for _ in range(2):
+        assert evaluate_policy(model, PettingZooVecEnv(MaskInObservation(masked=True)), 3)[0] == pytest.approx(26 / 3)
+        model.imitate(lambda one: one["action_mask"].nonzero()[0][0], 100)

@@ -6,9 +6,10 @@ import numpy as np
 import pettingzoo
 import pytest
 from gymnasium.wrappers import TransformObservation
+from sb3_contrib import MaskablePPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import SubprocVecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_ac_family import NPG, MCControl, MCPrediction, TurnBasedEnv
 from sb3_ac_family.core import self_play
@@ -87,3 +88,26 @@ def test_self_play_is_refused_where_opponents_could_not_play_as_the_learner_does
     with pytest.raises(ValueError, match="games in this process"):
         NPG("MlpPolicy", apart).learn(1)
     apart.close()
+
+
+def test_seeded_games_are_played_from_each_seat():
+    env = TurnBasedEnv(Nim())
+    assert [env.reset(seed=seed) and env.seat for seed in range(4)] == ["first", "second"] * 2
+
+
+def test_an_sb3_opponent_gets_the_observations_mask_and_its_own_statistics(monkeypatch):
+    def make():
+        return TurnBasedEnv(pettingzoo.make("aec", "classic/tictactoe-v3"))
+
+    (normalizer := VecNormalize(make_vec_env(make), norm_obs_keys=["observation"])).obs_rms["observation"].mean -= 5
+    opponent, seen = MaskablePPO("MultiInputPolicy", normalizer, seed=0), []
+    opponent.policy.features_extractor.register_forward_pre_hook(
+        lambda _, given: seen.append(given[0]["observation"].min())
+    )
+    env = TurnBasedEnv(pettingzoo.make("aec", "classic/tictactoe-v3"), opponent)
+    for seed in range(10):
+        turn = (env.reset(seed=seed)[0], 0, False)
+        while not turn[2]:
+            turn = env.step(turn[0]["action_mask"].argmax())
+        assert not turn[3], "PettingZoo truncates a game at an illegal move"
+    assert min(seen) > 4

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ac_family import A3C, NPG, REINFORCE, FlattenSpaces, PathwisePG, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.imitation import fitting
-from sb3_ac_family.maths.arrays import to_numpy
+from sb3_ac_family.maths.arrays import n_rows, to_numpy
 from tests.agents.tasks import VALUES, Shifts
 from tests.networks import on_path, randomize
 from tests.probes import same, snapshot
@@ -227,3 +227,50 @@ def test_a_faulty_teacher_is_refused_before_anything_changes(spoil, message):
 def test_a_normaliser_is_refused():
     with pytest.raises(ValueError, match="no VecNormalize"):
         NPG("MlpPolicy", VecNormalize(make_vec_env(plant))).imitate(controller)
+
+
+def test_discrete_choices_are_still_explored():
+    model = NPG("MlpPolicy", "CartPole-v1", seed=0).imitate(lambda one: int(one[2] > 0), 1000)
+    states = np.random.default_rng(0).normal(0, 0.1, (500, 4)).astype(np.float32)
+    assert np.mean(model.predict(states, deterministic=True)[0] == (states[:, 2] > 0)) > 0.9
+    assert 0.03 < model.action_probabilities(states).min(1).mean() < 0.2
+
+
+@pytest.mark.parametrize("has_env", [True, False])
+def test_images_with_their_channels_last(has_env):
+    env = Sampled(spaces.Box(0, 255, (5, 6, 3), np.uint8), spaces.Discrete(2))
+    log = played(env, lambda image: int(image[0, 1, 2] > 127), 80)
+    given = {"env": env} if has_env else {"observation_space": env.observation_space, "action_space": env.action_space}
+    model = NPG("MlpPolicy", seed=0, **given).imitate(log)
+    model.set_env(env)
+    assert np.mean(model.predict(np.stack(log["observation"]), deterministic=True)[0] == log["action"]) > 0.95
+
+
+@pytest.mark.parametrize("mask", [{"valve": [0, 1], "gear": [1, 0]}, {"valve": [0, 1]}])
+def test_a_logs_masks_go_by_their_keys(mask):
+    space = spaces.Dict(gear=spaces.Discrete(2), valve=spaces.Discrete(2))
+    log = played(env := Sampled(KELVIN, space), lambda _: {"gear": 0, "valve": 1}, 10)
+    NPG("MlpPolicy", env).imitate(log := log.assign(action_mask=[mask] * len(log)))
+    with pytest.raises(ValueError, match="which its action_mask forbids"):
+        NPG("MlpPolicy", env).imitate(log.assign(action=[{"gear": 1, "valve": 0}] * len(log)))
+
+
+@pytest.mark.parametrize("entity", [KELVIN, spaces.Dict(size=KELVIN)])
+def test_empty_stacks_and_a_log_without_the_critics_part(entity, tmp_path):
+    env = Sampled(spaces.Dict(jobs=spaces.Sequence(entity, stack=True), truth=KELVIN), spaces.Discrete(2))
+    for observation in env._pool[::2]:
+        observation["jobs"] = gym.vector.utils.create_empty_array(entity, 0)
+    options = {"seed": 0, "policy_kwargs": {"critic_only": ["truth"]}}
+
+    def teacher(observation):
+        return int(n_rows(observation["jobs"]) > 0)
+
+    log = played(env, teacher)[["episode", "observation", "action", "reward"]]
+    log.assign(observation=[{"jobs": one["jobs"]} for one in log["observation"]]).to_csv(tmp_path / "log.csv")
+    for source in (teacher, pd.read_csv(tmp_path / "log.csv")):
+        assert NPG("MlpPolicy", env, **options).imitate(source, 200).imitation.wrong_share == 0
+
+
+def test_large_actions_without_bounds_are_refused():
+    with pytest.raises(ValueError, match="Give the space bounds"):
+        NPG("MlpPolicy", Sampled(KELVIN, spaces.Box(0, np.inf, (1,)))).imitate(controller)

@@ -138,8 +138,17 @@ def test_a_batch_in_the_envs_own_form_gives_what_each_observation_does():
 def test_ppo_and_sb3s_wrappers_take_the_wrapped_env():
     env = make_vec_env(lambda: Sampled(FROM_ZERO, HYBRID), 2, wrapper_class=FlattenSpaces)
     for kind in (PPO, NPG):
-        model = kind("MultiInputPolicy", VecNormalize(env, norm_obs_keys=["jobs"]), n_steps=32).learn(64)
+        model = kind("MultiInputPolicy", VecNormalize(env, norm_obs_keys=["hand/1"]), n_steps=32).learn(64)
         assert np.isfinite(evaluate_policy(model, model.get_env(), 2)[0])
+    with pytest.raises(ValueError, match="each row of the set 'jobs'"):
+        NPG("MultiInputPolicy", VecNormalize(env, norm_obs_keys=["jobs"]))
+
+
+@pytest.mark.parametrize(("kind", "policy"), [(NPG, "MlpPolicy"), (MCControl, "TabularPolicy")])
+def test_a_model_of_plain_tuples_is_evaluated_behind_the_wrapper_too(kind, policy):
+    model = kind(policy, "Blackjack-v1", seed=0).learn(300)
+    plain, wrapped = (make_vec_env("Blackjack-v1", 2, 0, wrapper_class=own) for own in (None, FlattenSpaces))
+    assert evaluate_policy(model, wrapped, 30) == evaluate_policy(model, plain, 30)
 
 
 def test_a_table_takes_nested_observations():
