@@ -1,6 +1,7 @@
 """The pathwise derivative policy gradient (Silver et al., 2014; Heess et al., 2015)."""
 
 import math
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
@@ -15,6 +16,7 @@ from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.replay import Transitions
+from sb3_ac_family.imitation.steps import Steps
 from sb3_ac_family.maths.arrays import Array, dot, like, precise, root_mean_square, to_numpy
 from sb3_ac_family.maths.pathwise import Actions, critic_weights, gaussian_entropy
 from sb3_ac_family.maths.robust import (
@@ -37,6 +39,8 @@ UNITS_ROWS, MOST_ROWS = 1024, 16_384
 """The statistics of the observations take in new transitions once there are so many, and at most so many."""
 TEMPERATURE_RATE, LOG_TEMPERATURES = 0.01, (-9.0, 2.0)
 """The step of the temperature's logarithm for each nat that an action's entropy is off, and its range."""
+CRITIC_UPDATES = 2000
+"""Those that the critics have to themselves after `imitate`."""
 Entropy = Annotated[float, number("a finite number", math.isfinite)]
 
 
@@ -62,6 +66,9 @@ class PathwisePG(ReplayAlgorithm):
     bytes_per_weight: ClassVar = 14  # Half of the weights are targets, which no optimiser steps.
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
     earlier_defaults: ClassVar = {"target_entropy": None, "pessimism": 1.0, "policy_delay": 1, "recent_fraction": 1.0}
+    after_imitation: ClassVar = {
+        "learning_starts": 256, "learning_rate": 3e-4, "actor_tau": 1e-3, "proximal_coef": 10.0, "target_entropy": None,
+    }  # fmt: skip
     default_timesteps = 50_000
     default_steps_per_env = 1000
 
@@ -73,6 +80,10 @@ class PathwisePG(ReplayAlgorithm):
     tau: PositiveFraction = setting(
         default=auto("0.02, or 1 if target_update_interval is above 1", _tau),
         doc="The share of the way that the targets move. 1 copies.",
+    )
+    actor_tau: PositiveFraction | None = setting(default=None, doc="The same for the actor's target. None means `tau`.")
+    proximal_coef: NonNegative = setting(
+        default=0.0, doc="How hard the actor's outputs are pulled to its target's, relative to the size of ∂Q/∂a."
     )
     pessimism: NonNegative = setting(
         default=auto("0.5 up to 6 actions, rising to 1.5 at 8", _pessimism),
@@ -99,6 +110,7 @@ class PathwisePG(ReplayAlgorithm):
     _log_temperature: float = state(math.log(0.1), saved=True)
     _extreme_rewards: Extremes = state((), saved=True)
     _observed_steps: int = state(0, saved=True)
+    _actor_starts: int = state(0, saved=True)
 
     # SB3's short names for the policy's parts.
     actor: ClassVar[Any] = property(attrgetter("policy.actor"))  # type: ignore[misc]
@@ -121,7 +133,7 @@ class PathwisePG(ReplayAlgorithm):
         δ = Q.outputs - y
         networks.descent(self.critic.optimizer, networks.learning_critic).step(Q.gradient(δ * (2 / n / unit**2)))
         stats = {"critic_loss": root_mean_square(δ) ** 2}
-        if self._n_updates % self.policy_delay:
+        if self._n_updates % self.policy_delay or self._n_updates < self._actor_starts:
             return stats
 
         # The actor steps up the mean of Q(s, π(s)) + α·entropy, with the critics held fixed.
@@ -134,6 +146,8 @@ class PathwisePG(ReplayAlgorithm):
         if self.stochastic_actor:
             α = steepness * self._temperature(a, stats)
         ascent = a.pull_back(dQ_da, self.saturation_penalty * steepness, α)
+        if self.proximal_coef:  # The target lags, so the actor can leave a good policy only slowly.
+            ascent = ascent - self.proximal_coef * steepness * (π.outputs - networks.actor_target(S))
         networks.descent(self.actor.optimizer, networks.learning_actor).step(π.gradient(ascent * (-1 / n / unit)))
 
         q_mean = dot(weights, Q.outputs) / n
@@ -167,26 +181,31 @@ class PathwisePG(ReplayAlgorithm):
         )
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
+        self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
+        self._log_stats(self._updates(gradient_steps, batch_size or self.batch_size))
+
+    def _updates(self, count: int, batch_size: int) -> Stats:
         networks, interval = self.policy.networks(), self._target_interval()
         stats: Stats = {}
-        self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])
         if self._n_updates == 0:
             self._adapt_units(networks)
-        for batch in self.batches(gradient_steps, batch_size or self.batch_size):
+        for batch in self.batches(count, batch_size):
             stats |= self.update(networks, batch)
             self._n_updates += 1
             if self._n_updates % interval == 0:
-                networks.follow(self.policy.target_pairs, self.tau)  # Q̂ ← Q and π̂ ← π
+                networks.follow(self.policy.critic_pairs, self.tau)  # Q̂ ← Q
+                networks.follow(self.policy.actor_pairs, self.actor_tau or self.tau)  # π̂ ← π
                 if self._n_updates % UNITS_INTERVAL < interval:
                     self._adapt_units(networks)
-        self._log_stats(stats)
+        return stats
 
     def _target_interval(self) -> int:
         return self.target_update_interval or (100 if self.tau == 1 else 1)
 
     def _adapt_units(self, networks: Networks) -> None:
         if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
-            self._follow_observations(networks)
+            if self.imitation is None:  # New units would move the actor.
+                self._follow_observations(networks)
             self._follow_values(networks)
 
     def _follow_observations(self, networks: Networks) -> None:
@@ -222,6 +241,22 @@ class PathwisePG(ReplayAlgorithm):
     def _reward_bounds(self) -> tuple[float, float]:
         """A lone huge reward would swamp the critic each time that it is drawn. `VecNormalize` clips them itself."""
         return reward_bounds(() if getattr(self._vec_normalize_env, "norm_reward", False) else self._extreme_rewards)
+
+    def _take_units(self, inputs: Any) -> None:
+        self.policy.follow_observations(self.policy.networks().actor.own(inputs))
+
+    def _take_spread(self, std: np.ndarray, outputs: np.ndarray) -> None:
+        self.actor.set_std(std)
+
+    def _start_from(self, steps: Steps, on_pass: Callable[[], Any]) -> None:
+        """Without rewards, the critics have their updates when `learn` starts."""
+        self.policy.networks().follow(self.policy.actor_pairs, 1.0)
+        self._actor_starts = self._n_updates + CRITIC_UPDATES
+        if not np.isnan(steps.rewards[0]):
+            replay.add_episodes(self.replay_buffer, steps)
+            while self._n_updates < self._actor_starts:
+                self._updates(UNITS_INTERVAL, self.batch_size)
+                on_pass()
 
     def _get_policy_from_name(self, policy_name: str) -> Any:
         if policy_name in WITH_MEMORY:

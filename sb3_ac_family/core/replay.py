@@ -19,6 +19,7 @@ from sb3_ac_family import checks
 from sb3_ac_family.adapters.step import Step, with_last
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag, Frequency, PositiveFraction
 from sb3_ac_family.core import replay_files
+from sb3_ac_family.core.imitating import ImitatingAlgorithm
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.declarations import auto, setting, state, unused
 from sb3_ac_family.experience import replay
@@ -60,7 +61,7 @@ def _n_steps(model: Any) -> int:
     return min(max(round(16 / spaces.flatdim(model.action_space)), 1), 5)
 
 
-class ReplayAlgorithm(OffPolicy):
+class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     """The buffer holds raw observations and rewards, and actions in [−1, 1], as in SB3."""
 
     default_log_interval = 4
@@ -308,7 +309,7 @@ class ReplayAlgorithm(OffPolicy):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same in [−1, 1]. They are random until there is something to act on."""
-        if self._is_warming_up(learning_starts):
+        if self.imitation is None and self._is_warming_up(learning_starts):
             actions = self._warm_up_actions(n_envs)
         else:
             actions = self.explore(self.policy.encode(self._last_obs))

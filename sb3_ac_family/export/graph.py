@@ -11,6 +11,7 @@ from torch import nn
 from sb3_ac_family.export.sampling import Named, of_normals, of_options
 from sb3_ac_family.inputs.wrappers import RawInputs
 from sb3_ac_family.maths.arrays import leaves, map_arrays
+from sb3_ac_family.maths.pathwise import LOG_STD_RANGE
 from sb3_ac_family.policies.acting import ActingPolicy
 from sb3_ac_family.policies.tabular import TabularPolicy, normalised
 from sb3_ac_family.spaces.masks import MaskLayout, mask_part, option_counts
@@ -89,7 +90,7 @@ class Networks(nn.Module):
     def forward(self, observations: Any, masks: th.Tensor | None, state: tuple) -> tuple[Any, tuple, Named]:
         policy, observations = self.policy, self.policy.observation_codec.encode_tensors(observations)
         if not isinstance(policy, ActingPolicy):
-            return policy.action_codec.decode(policy.actor(observations)), (), {}
+            return policy.action_codec.decode(policy.actor(observations)), (), self._before_tanh(observations)
         if state:
             after = self.actor.recurrence.advance(observations, th.stack(state, 2).transpose(0, 1).flatten(1))
             outputs = self.actor.recurrence.outputs(after)
@@ -99,6 +100,17 @@ class Networks(nn.Module):
         if masks is not None:
             outputs = policy.distribution.restricted(outputs, ~masks)
         return policy.decode(policy.distribution.sample(outputs, 0.0)), state, self._described(outputs)
+
+    def _before_tanh(self, observations: Any) -> Named:
+        """A deterministic actor's σ is 0."""
+        if not self.with_distribution:
+            return {}
+        mean = self.policy.actor.unsquashed(observations)
+        std = th.zeros_like(mean)
+        if self.policy.stochastic:
+            mean, log_std = mean.chunk(2, dim=1)
+            std = log_std.clip(*LOG_STD_RANGE).exp()
+        return of_normals(self.policy.action_codec, mean, std, is_squashed=True)
 
     def _described(self, outputs: th.Tensor) -> Named:
         codec, distribution, named = self.policy.action_codec, self.policy.distribution, Named()

@@ -77,7 +77,7 @@ class Networks:
         self._fingerprint = self._take_fingerprint()
         self._descents: dict[tuple, Descent] = {}
         self._parts: dict[tuple, Network] = {}
-        self._followers: Followers | None = None
+        self._followers: dict[Callable, Followers] = {}
         self.batch_norms = [module for module in self._modules if vars(module).get("track_running_stats")]
 
         fast = _all_compiled(plans, space) if as_planned and self._is_plain() else None
@@ -112,8 +112,9 @@ class Networks:
 
     def follow(self, pairs: Callable[[], list[tuple[th.Tensor, th.Tensor]]], tau: float) -> None:
         """Move each target of `pairs()` toward its live tensor."""
-        self._followers = self._followers or Followers(pairs(), self.in_numpy)
-        self._followers.step(tau)
+        if pairs not in self._followers:
+            self._followers[pairs] = Followers(pairs(), self.in_numpy)
+        self._followers[pairs].step(tau)
 
     def _take_fingerprint(self) -> tuple:
         return (

@@ -55,6 +55,16 @@ class Actor(td3.Actor, ReadsObservations):
         outputs = self.mu(self.extract_features(obs, self.features_extractor))
         return outputs if self.log_std is None else th.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
 
+    def set_std(self, std: np.ndarray) -> None:
+        """The same σ in every state."""
+        last: Any = self.mu[-1]
+        log_std = th.as_tensor(np.log(std))
+        if self.log_std is not None:
+            self.log_std.detach().copy_(log_std)
+        elif self.log_std_init is not None:
+            last.weight.detach()[len(std) :].zero_()
+            last.bias.detach()[len(std) :].copy_(log_std)
+
     def forward(self, obs: Any, deterministic: bool = True) -> th.Tensor:
         if self.log_std_init is None:
             return self.unsquashed(obs).tanh()
@@ -217,10 +227,14 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         modules = (self.actor, self.actor_target, self.critic, self.critic_target)
         return all(type(module) in (Actor, Critic) for module in modules)
 
-    def target_pairs(self) -> list[tuple[th.Tensor, th.Tensor]]:
-        """Each weight and statistic of the targets, with the live one that it follows."""
-        sides = (nn.ModuleList([self.actor_target, self.critic_target]), nn.ModuleList([self.actor, self.critic]))
-        return list(zip(*([*side.parameters(), *side.buffers()] for side in sides), strict=True))
+    def critic_pairs(self) -> list[tuple[th.Tensor, th.Tensor]]:
+        """Each weight and statistic of the critics' target, with the live one that it follows."""
+        return _pairs(self.critic_target, self.critic)
+
+    def actor_pairs(self) -> list[tuple[th.Tensor, th.Tensor]]:
+        """The same for the actor, less what it shares with the critics."""
+        shared = {target for target, _ in self.critic_pairs()}
+        return [pair for pair in _pairs(self.actor_target, self.actor) if pair[0] not in shared]
 
     def follow_observations(self, observations: Observations) -> None:
         """Average a batch into the statistics of each network."""
@@ -234,6 +248,10 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
             "state_dependent_std",
         )  # fmt: skip
         return super()._get_constructor_parameters() | {name: getattr(self, name) for name in own}
+
+
+def _pairs(target: nn.Module, live: nn.Module) -> list[tuple[th.Tensor, th.Tensor]]:
+    return list(zip(*([*side.parameters(), *side.buffers()] for side in (target, live)), strict=True))
 
 
 class CnnPolicy(MlpPolicy):

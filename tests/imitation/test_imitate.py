@@ -13,6 +13,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ac_family import A3C, NPG, REINFORCE, FlattenSpaces, PathwisePG, QActorCritic, TDLambdaActorCritic
+from sb3_ac_family.algorithms import pathwise_pg
 from sb3_ac_family.imitation import fitting
 from sb3_ac_family.maths.arrays import n_rows, to_numpy
 from tests.agents.tasks import VALUES, Shifts
@@ -27,6 +28,7 @@ WITH_NETWORKS = [NPG, REINFORCE, QActorCritic, TDLambdaActorCritic, A3C, Pathwis
 @pytest.fixture(autouse=True)
 def few_passes(monkeypatch):
     monkeypatch.setattr(fitting, "MOST_PASSES", 12)
+    monkeypatch.setattr(pathwise_pg, "CRITIC_UPDATES", 200)
 
 
 def controller(observation):
@@ -97,6 +99,30 @@ def test_the_critic_learns_where_there_are_rewards_and_only_there():
     model = NPG("MlpPolicy", plant(), seed=0).imitate(log[["episode", "observation", "action"]])
     assert_follows_the_controller(model)
     assert not model.policy.predict_values(readings).any()
+
+
+@pytest.mark.parametrize("n_envs", [1, 4])
+def test_the_replay_buffer_gets_the_teachers_steps(n_envs):
+    log = plant_log()
+    model = PathwisePG("MlpPolicy", make_vec_env(plant, n_envs), gamma=0.5, seed=0).imitate(log)
+    buffer, rows = model.replay_buffer, slice(500 // n_envs)
+    assert buffer.size() * n_envs == 500
+    for stored, name in ((buffer.observations, "observation"), (buffer.next_observations, "next_observation")):
+        np.testing.assert_array_equal(stored[rows].swapaxes(0, 1).reshape(500, 2), np.stack(log[name]))
+    np.testing.assert_allclose(25_000 * (buffer.actions[rows, :, 0].T.ravel() + 1), np.hstack(log["action"]), atol=0.1)
+    np.testing.assert_array_equal(buffer.timeouts[rows].T.ravel(), log["truncated"])
+    values = model.critic(th.as_tensor(buffer.observations[rows, 0]), th.as_tensor(buffer.actions[rows, 0]))
+    np.testing.assert_allclose(to_numpy(values[0]), 2, atol=0.15)
+
+
+def test_without_rewards_pathwise_takes_no_random_step_and_its_critics_learn_first():
+    log, env = plant_log()[["episode", "observation", "action"]], plant(lambda _, action: action[0])
+    model = PathwisePG("MlpPolicy", env, learning_starts=100, seed=0).imitate(log)
+    before = model.actor.mu[-1].weight.clone()
+    assert th.equal(model.learn(280).actor.mu[-1].weight, before)
+    wanted = [controller(one).clip(0, 50_000) for one in model.replay_buffer.observations[:100, 0]]
+    assert np.abs(np.subtract(env.actions[:100], wanted)).mean() < 4000
+    assert not th.equal(model.learn(100, reset_num_timesteps=False).actor.mu[-1].weight, before)
 
 
 def test_values_are_exact_with_ends_cuts_and_absent_agents():

@@ -6,7 +6,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_ac_family import NPG, MCControl, MCPrediction
+from sb3_ac_family import NPG, MCControl, MCPrediction, PathwisePG
 from sb3_ac_family.maths.arrays import leaves, map_arrays, on_host
 from tests.networks import randomize
 from tests.spaces.tasks import HYBRID, MIXED, NESTED, VECTOR, MaskInObservation, Sampled
@@ -73,6 +73,15 @@ def test_a_table_gives_its_probabilities(kind, tmp_path):
     actions, named = exported(model, tmp_path, states)
     np.testing.assert_array_equal(leaves(actions), leaves(model.predict(states, deterministic=True)[0].parts))
     np.testing.assert_allclose(named["probabilities"], model.action_probabilities(states), atol=1e-6)
+
+
+@pytest.mark.parametrize("stochastic", [True, False])
+def test_a_squashed_actor_gives_its_normal_before_the_tanh(stochastic, tmp_path):
+    model = PathwisePG("MlpPolicy", Sampled(VECTOR, spaces.Box(0, 2, (1,))), stochastic_actor=stochastic, seed=0)
+    randomize(model.actor, 0.05)
+    _, named = exported(model, tmp_path, batch := np.ones((4000, *VECTOR.shape), np.float32))
+    drawn = 1 + np.tanh(np.random.default_rng(0).normal(named["mean_before_tanh"], named["std_before_tanh"]))
+    np.testing.assert_allclose(*np.quantile([model.predict(batch)[0], drawn], [0.25, 0.75], axis=(1, 2)).T, atol=0.07)
 
 
 def test_whole_numbers_in_a_box_have_no_mean_and_std(tmp_path):
