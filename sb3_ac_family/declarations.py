@@ -39,7 +39,7 @@ def auto(text: str, choose: Callable[[Any], Any]) -> Any:
 def shared_among_envs(total: int, least: int, most: int | None = None) -> Any:
     """A default for the steps of each env, which keeps the steps of all near `total`."""
     text = f"{total} / n_envs, " + (f"from {least} to {most}" if most else f"at least {least}")
-    return auto(text, lambda model: min(max(-(-total // model.n_envs), least), most or total))
+    return auto(text, lambda model: min(max(-(-total // model.total_envs), least), most or total))
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class A3C(PolicyGradientAlgorithm):
     """
 
     default_timesteps = 300_000
+    can_distribute = False
     default_log_interval = 25
     normalized_actors = (spaces.Space,)
     earlier_defaults: ClassVar = PolicyGradientAlgorithm.earlier_defaults | {"normalize_advantage": False}

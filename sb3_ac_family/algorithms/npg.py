@@ -224,6 +224,8 @@ class NPG(PolicyGradientAlgorithm):
     def _check_combination(self) -> None:
         if self.target_kl is None and self.step_size is None:
             raise ValueError("target_kl and step_size are both None: give one of them a number above 0")
+        if self.kfac and self.distributed:
+            raise ValueError("kfac=True does not go with distributed=True, since each rank's factors would differ")
         if self.kfac and not (self.cg_damping > 0 and self.policy.networks().in_numpy and not self.policy.memory_size):
             raise ValueError(
                 "kfac=True needs cg_damping above 0, and networks of Linear layers and common activations on the CPU, "

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from torch import nn
 
+from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate, number
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
@@ -131,7 +132,7 @@ class PathwisePG(ReplayAlgorithm):
         # Each critic steps down the mean of (Q(s, a) − y)².
         y, Q = self._targets(networks, batch), networks.learning_critic.linearize((S, batch.actions))
         δ = Q.outputs - y
-        networks.descent(self.critic.optimizer, networks.learning_critic).step(Q.gradient(δ * (2 / n / unit**2)))
+        networks.descent(self.critic.optimizer, networks.learning_critic).step(Q.mean_gradient(δ, 2 / unit**2))
         stats = {"critic_loss": root_mean_square(δ) ** 2}
         if self._n_updates % self.policy_delay or self._n_updates < self._actor_starts:
             return stats
@@ -142,13 +143,13 @@ class PathwisePG(ReplayAlgorithm):
         Q = networks.critic.linearize((S, a.values))
         weights = critic_weights(Q.outputs, self.pessimism)
         dQ_da = Q.action_gradient(weights)
-        steepness, α = root_mean_square(dQ_da), 0.0
+        steepness, α = ranks.root_mean_square(dQ_da), 0.0
         if self.stochastic_actor:
             α = steepness * self._temperature(a, stats)
         ascent = a.pull_back(dQ_da, self.saturation_penalty * steepness, α)
         if self.proximal_coef:  # The target lags, so the actor can leave a good policy only slowly.
             ascent = ascent - self.proximal_coef * steepness * (π.outputs - networks.actor_target(S))
-        networks.descent(self.actor.optimizer, networks.learning_actor).step(π.gradient(ascent * (-1 / n / unit)))
+        networks.descent(self.actor.optimizer, networks.learning_actor).step(π.mean_gradient(ascent, -1 / unit))
 
         q_mean = dot(weights, Q.outputs) / n
         stats["saturated_share"] = a.saturated_share()
@@ -165,7 +166,7 @@ class PathwisePG(ReplayAlgorithm):
     def _temperature(self, actions: Actions, stats: Stats) -> float:
         """α over the size of ∂Q/∂a, so that it suits rewards of any scale. It rises while the entropy is too low."""
         size = actions.values.shape[1]
-        stats["std"], stats["entropy"] = math.exp(actions.log_std.mean()), size * actions.entropy()
+        stats["std"], stats["entropy"] = math.exp(actions.log_std.mean()), size * ranks.average(actions.entropy(), 1)
         if self.target_entropy is None:
             return 0.0
         temperature, (low, high) = math.exp(self._log_temperature), LOG_TEMPERATURES
@@ -210,27 +211,24 @@ class PathwisePG(ReplayAlgorithm):
 
     def _follow_observations(self, networks: Networks) -> None:
         """From the newest transitions, since a sample of the buffer would hide that the task has changed."""
-        buffer, normalizer, steps = (
-            self.replay_buffer,
-            self._normalizer(),
-            self._horizon.earlier_steps + self.num_timesteps,
-        )
+        buffer, normalizer = self.replay_buffer, self._normalizer()
+        steps = self._horizon.earlier_steps + self.num_timesteps
         count = MOST_ROWS if self._n_updates == 0 else min(steps - self._observed_steps, MOST_ROWS)
         if count >= min(max(self._observed_steps, 1), UNITS_ROWS):
-            self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, count)
+            self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, ranks.share(count))
             observations = normalizer.normalize_obs(observations) if normalizer else observations
-            self.policy.follow_observations(networks.actor.own(observations))
+            self.policy.follow_observations(networks.actor.own(ranks.joined(observations)))
 
     def _follow_values(self, networks: Networks) -> None:
         """Q is centred only if the first rewards lie very far from 0. Starting high draws the actor to its errors."""
-        buffer, filled = self.replay_buffer, slice(self.replay_buffer.size())
-        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), buffer.rewards[filled].ravel())
-        batch, shift = self.sample(4 * self.batch_size), 0.0
+        buffer = self.replay_buffer
+        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), buffer.rewards[: buffer.size()].ravel())
+        batch, shift = self.sample(ranks.share(4 * self.batch_size)), 0.0
         y, Q = self._targets(networks, batch), networks.critic((batch.observations, batch.actions))
-        discounts = precise(batch.discounts)
-        if not self.critic.n_batches and has_free_level(buffer.dones[filled] > buffer.timeouts[filled], self.gamma):
+        y, Q, rewards, discounts = ranks.joined((y, Q, batch.rewards, precise(batch.discounts)))
+        if not self.critic.n_batches and has_free_level(ranks.joined(replay.terminations(buffer)), self.gamma):
             # Only sums of one length can be compared.
-            level, spread = mean_and_spread(batch.rewards[discounts == discounts.min()])
+            level, spread = mean_and_spread(rewards[discounts == discounts.min()])
             if level > MOST_OPTIMISM * spread or level < -MOST_OPTIMISM * spread < 0:
                 shift = float((y - Q).mean()) / (1 - float(discounts.mean()))
         y, Q = precise(y) + shift * discounts, precise(Q) + shift

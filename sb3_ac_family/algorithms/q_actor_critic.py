@@ -1,5 +1,6 @@
 """The actor-critic whose weight is a learned Q(s, a), less a learned V(s)."""
 
+from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
@@ -52,9 +53,9 @@ class QActorCritic(PolicyGradientAlgorithm):
 
         Ψ = Q - V if self.baseline else Q
         if self.normalize_advantage:
-            Ψ = Ψ / (root_mean_square(Ψ) or 1.0)
+            Ψ = Ψ / (ranks.root_mean_square(Ψ) or 1.0)
         # Q of the executed action is flat beyond the bounds, so nothing else would bring a mean back from there.
-        self.ascend(S, A, Ψ, restraint=self.saturation_penalty * root_mean_square(Ψ))
+        self.ascend(S, A, Ψ, restraint=self.saturation_penalty * ranks.root_mean_square(Ψ))
         return {"q_loss": root_mean_square(Q - G) ** 2}
 
     def _check_combination(self) -> None:
@@ -76,5 +77,5 @@ class QActorCritic(PolicyGradientAlgorithm):
             for _ in range(self.n_critic_updates):
                 w = networks.action_critic.linearize(S)
                 errors = (w.outputs * features).sum(1) - targets / unit
-                descent.step(w.gradient(errors[:, None] * features * (2 / len(errors))))
+                descent.step(w.mean_gradient(errors[:, None] * features, 2))
         return (networks.action_critic(S) * features).sum(1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
@@ -65,19 +66,20 @@ class REINFORCE(PolicyGradientAlgorithm):
 
         # The baseline is as it stood before these episodes, so that it adds no bias. Then it learns from them.
         b: Any = 0.0
+        n_rows = ranks.total(len(G))
         if self.baseline and self.learned_baseline:
             b = V(S)
-            self.fit_values(S, G, self.n_critic_updates, max(BASELINE_BATCH_SIZE, len(G) // BASELINE_BATCHES))
+            self.fit_values(S, G, self.n_critic_updates, max(BASELINE_BATCH_SIZE, n_rows // BASELINE_BATCHES))
         elif self.baseline:
-            b = float(G.mean()) if self.mean_return is None else self.mean_return
-            self.mean_return = b + MEAN_RETURN_RATE * (float(G.mean()) - b)
+            b = ranks.mean(G) if self.mean_return is None else self.mean_return
+            self.mean_return = b + MEAN_RETURN_RATE * (ranks.mean(G) - b)
 
         Ψ = with_novelty(self, (G - b)[:, None], take(observations_of(S), (slice(None), None)))[:, 0]
         Ψ = standardize(Ψ) if self.normalize_advantage else Ψ
         if self.discount_weights:
             Ψ *= like(self.gamma**episodes.times, Ψ)
         # A sum over steps, divided by a constant: a mean over them would favour short episodes.
-        self.ascend(S, A, Ψ * (len(Ψ) / (self.n_steps * self.n_envs)), of_rewards=not self.normalize_advantage)
+        self.ascend(S, A, Ψ * (n_rows / self._rows_per_update()), of_rewards=not self.normalize_advantage)
         return describe_critic(b, G) if self.baseline and self.learned_baseline else {}
 
     def train(self) -> None:
@@ -88,10 +90,15 @@ class REINFORCE(PolicyGradientAlgorithm):
         note_signals(self)
         with rewards_limited(self):
             episodes = self._assembler.add(self.trajectory, longest=longest)
-        if episodes:
-            with self._updating(episodes.inputs(self.max_sequence_length), self._returns(episodes)):
-                stats = describe_policy(self.trajectory) | {"novelty_weight": novelty_weight(self)}
-                self._log_stats(stats | self.update(episodes))
+        if ranks.total(episodes is not None):
+            with ranks.pooling(ranks.size() > 1, counts=episodes is not None):
+                # A rank on which none has ended goes through the update with its steps so far, which do not count.
+                self._learn_from(episodes or EpisodeAssembler(self.n_envs).add(self.trajectory, longest=0))
+
+    def _learn_from(self, episodes: Any) -> None:
+        with self._updating(episodes.inputs(self.max_sequence_length), self._returns(episodes)):
+            stats = describe_policy(self.trajectory) | {"novelty_weight": novelty_weight(self)}
+            self._log_stats(stats | self.update(episodes))
 
     def _returns(self, episodes: Episodes) -> Array:
         bootstraps = self._bootstraps and episodes.cut.any()

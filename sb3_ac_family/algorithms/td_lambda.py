@@ -55,6 +55,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
 
     default_timesteps = 200_000
     default_steps_per_env = 2000
+    can_distribute = False
     default_log_interval = 10
     stops_at_budget = True
     after_imitation: ClassVar = {"learning_rate": 3e-6}

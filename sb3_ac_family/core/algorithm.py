@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import secrets
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ac_family import checks
+from sb3_ac_family import checks, ranks
 from sb3_ac_family.adapters import GymVecEnv
 from sb3_ac_family.adapters.copies import EnvParts
 from sb3_ac_family.adapters.masks import attached_masks
@@ -76,6 +77,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     """The memory that learning and loading add to each of the policy's weights, at most."""
     keeps_raw_rewards: ClassVar[bool] = False
     """Whether to record rewards as they were before `VecNormalize`."""
+    can_distribute: ClassVar[bool] = False
     default_timesteps: ClassVar[int] = 100_000
     default_log_interval: ClassVar[int] = 1
     default_steps_per_env: ClassVar[int] = 0
@@ -98,6 +100,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     device: th.device | str = setting(
         default="auto", fixed=True, doc='"auto" is that of the env\'s tensors, or a GPU for large updates.'
     )  # type: ignore[assignment]
+    distributed: Flag = setting(default=False, fixed=True, doc="Under `torchrun`, learn one model in all processes.")
     verbose: int = setting(default=0, doc="1 prints the log.")
     tensorboard_log: str | None = setting(default=None, doc="The folder for TensorBoard's files.")
     _stats_window_size: Count = setting(alias="stats_window_size", default=100, doc="Episodes in the logged means.")
@@ -117,7 +120,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     _given: list[str] = state(saved=True)
     """The settings that the user has chosen."""
     _sized_for: int = state(0, saved=True)
-    """The `n_envs` that they were chosen for."""
+    """The `total_envs` that they were chosen for."""
     _n_changes: int = state(0)
     """Counts the assignments to settings."""
     _n_learn_calls: int = state(0, saved=True)
@@ -133,6 +136,8 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     """The global generators as the last `learn` left them. SB3's buffers and noise draw from those."""
     _postponed: dict[str, Any] | None = state(None)
     """What a file had under way, until the model has an env."""
+    _unshared: list[tuple[int, Infos]] | None = state(None, copied=False)
+    """While ranks learn together: the episodes that the others have not been told of."""
     _iteration: int = state(0)
     _log_interval: int | None = state(None)
     _n_dumps: int = state(0)
@@ -212,6 +217,22 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     def _has_work_for_a_gpu(self) -> bool:
         return construction.has_work_for_a_gpu(self.policy, self._rows_per_update())
 
+    # Ranks
+
+    @property
+    def rank(self) -> int:
+        """This process's number in a distributed run. Rank 0 prints and writes."""
+        return ranks.place()[0] if self.distributed else 0
+
+    @property
+    def n_ranks(self) -> int:
+        return ranks.place()[1] if self.distributed else 1
+
+    @property
+    def total_envs(self) -> int:
+        """Those of all ranks."""
+        return getattr(self, "n_envs", 1) * self.n_ranks
+
     # Changes
 
     def _on_setting_changed(self, name: str) -> None:
@@ -246,6 +267,8 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         """Seed the model and its env. A model that has learned derives a new seed, so it replays no earlier draws."""
         if seed is not None and self._n_learn_calls:
             seed = int(np.random.default_rng([seed, self._n_learn_calls, self.num_timesteps]).integers(2**31))
+        if self.n_ranks > 1:  # The envs get the seeds that one process would give them all, and never the same.
+            seed = secrets.randbits(31) if seed is None else seed + self.rank * self.n_envs
         super().set_random_seed(seed)
         self.rng, self._global_draws = resuming.own_generator(seed), None
 
@@ -314,6 +337,10 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
         self.trajectory.forget()
 
     def _count_episodes(self, count: int, latest: Infos) -> None:
+        if self._unshared is not None:
+            results = [{key: info.get(key) for key in ("episode", "is_success")} for info in latest]
+            self._unshared.append((count, results))
+            return
         self._episode_num += count
         self._n_ends += count
         self._update_info_buffer(latest, [True] * len(latest))  # type: ignore[arg-type]
@@ -327,7 +354,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     # The budget and the schedules
 
     def _default_budget(self) -> int:
-        return max(self.default_timesteps, self.default_steps_per_env * getattr(self, "n_envs", 1))
+        return max(self.default_timesteps, self.default_steps_per_env * self.total_envs)
 
     def _has_budget(self) -> bool:
         return self.num_timesteps < self._total_timesteps
@@ -338,7 +365,7 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     def _steps_into_rollout(self) -> int:
         """The steps of all envs that are still to be learned from."""
         steps = self.trajectory
-        return self.n_envs * (steps.n_steps * (not steps.closed) + (self.collector.pending is not None))
+        return self.total_envs * (steps.n_steps * (not steps.closed) + (self.collector.pending is not None))
 
     def _update_progress(self) -> None:
         """Schedules are read at a rollout's start, so the last update is not made at a rate of 0."""
@@ -420,14 +447,16 @@ class FamilyAlgorithm(Declared, BaseAlgorithm):
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does, but as JSON and arrays. An existing file is replaced only once the new one is whole."""
         self._read_normalizer()
-        saving.save(self, path, exclude or (), include or ())
+        if self.rank == 0:
+            saving.save(self, path, exclude or (), include or ())
 
     def export(self, path: str | os.PathLike[str], distribution: bool = False) -> None:
         """Write the greedy policy, from raw observations to the env's actions, as a `.onnx` or a `.pt2` file.
 
         With `distribution`, it also gives what is needed to sample: the probabilities, or the mean and σ.
         """
-        export(self, inputs_of(self), Path(path), checks.boolean("distribution", distribution))
+        if self.rank == 0:
+            export(self, inputs_of(self), Path(path), checks.boolean("distribution", distribution))
 
     @classmethod
     def load(

@@ -1,5 +1,6 @@
 """Building a model from its settings: its env, its sizes and its device."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +92,13 @@ def require_spaces(env: VecEnv, observation_space: spaces.Space, action_space: s
 def set_up(model: Model) -> None:
     """Check the settings, which `load` writes without a check, and build the model."""
     model._is_built = False
-    if model._sized_for != model.n_envs:
+    if model.distributed and not model.can_distribute:
+        raise ValueError(
+            f"{type(model).__name__} takes no distributed=True. NPG, QActorCritic, REINFORCE and PathwisePG do."
+        )
+    if model.n_ranks > 1 and th.cuda.is_available():
+        th.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % th.cuda.device_count())
+    if model._sized_for != model.total_envs:
         choose_auto_defaults(model)
     checked = {name: item.checked(getattr(model, name)) for name, item in model.settings.items() if item.rule}
     model.__dict__.update(checked)
@@ -115,7 +122,7 @@ def set_up(model: Model) -> None:
 
 def choose_auto_defaults(model: Model) -> None:
     """Choose the defaults that follow the number of envs. The others among them follow `n_steps` too."""
-    model._sized_for = model.n_envs
+    model._sized_for = model.total_envs
     for name in sorted(model._automatic, key=lambda name: name != "n_steps"):
         model.__dict__[name] = model.settings[name].checked(model.settings[name].default.choose(model))
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch as th
 
+from sb3_ac_family import ranks
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import auto
 from sb3_ac_family.experience.collector import Model
-from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, on_device, root_mean_square, take
+from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, on_device, take
 from sb3_ac_family.maths.novelty import count_signals, novelty_advantages
 from sb3_ac_family.policies.base import ReadsObservations
 from sb3_ac_family.spaces.observations import Observations
@@ -44,8 +45,9 @@ def note_signals(model: Model) -> None:
         return
     rollout, real = model.trajectory, model.policy.distribution.real
     rewards, terminated, choices = rollout.rows((rollout.rewards, rollout.terminated, rollout.choices))
+    efforts = (real.executed(choices[:, -len(real.low) :]) ** 2).sum(1) if real else 0 * rewards
+    rewards, terminated, efforts = ranks.joined((rewards, terminated, efforts))
     if len(rewards):
-        efforts = (real.executed(choices[:, -len(real.low) :]) ** 2).sum(1) if real else 0 * rewards
         count = count_signals(rewards, terminated, efforts)
         model._n_signals += ENOUGH_SIGNALS if count > max(DENSE_SHARE * len(rewards), 1) else count
 
@@ -63,8 +65,9 @@ def with_novelty(model: Model, advantages: Array, observations: Observations) ->
     width = max(COMPARED_ROWS // n_steps, 1)
     groups = (take(observations, (slice(None), slice(first, first + width))) for first in range(0, n_envs, width))
     states = (like(_features(model.policy, merge_envs(group)), advantages) for group in groups)
-    bonus = [novelty_advantages(x.reshape(n_steps, -1, x.shape[1]), model.rng) for x in states]
-    spread = root_mean_square(advantages - advantages.mean()) or model.value_unit
+    with ranks.pooling(False):
+        bonus = [novelty_advantages(x.reshape(n_steps, -1, x.shape[1]), model.rng) for x in states]
+    spread = ranks.root_mean_square(advantages - ranks.mean(advantages)) or model.value_unit
     return advantages + weight * spread * namespace(advantages).concatenate(bonus, axis=1)
 
 

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_ac_family import checks
+from sb3_ac_family import checks, ranks
 from sb3_ac_family.adapters.evaluations import evaluations_adapted
-from sb3_ac_family.core import resuming
+from sb3_ac_family.core import distributed, resuming
 from sb3_ac_family.core.self_play import playing_itself
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.experience.locals import Locals
@@ -36,8 +36,10 @@ def learn(
     model._horizon = model._horizon.continued(
         model.num_timesteps, model._total_timesteps, budget, resets, model._default_budget()
     )
+    if model.rank:
+        callback, progress_bar = distributed.without_writers(callback), False
     try:
-        with resuming.global_generators_resumed(model, is_continuing):
+        with distributed.together(model, budget), resuming.global_generators_resumed(model, is_continuing):
             with resuming.noise_kept(model) if is_continuing else nullcontext():
                 budget, started = model._setup_learn(budget, callback, resets, name, progress_bar)
             seen = Locals(self=model, total_timesteps=budget, callback=started, env=env, iteration=0)
@@ -48,7 +50,8 @@ def learn(
         model._last_obs = model.collector.pending = None
         raise
     model._read_normalizer()
-    model._diagnosis.warn(model)
+    if model.rank == 0:
+        model._diagnosis.warn(model)
 
 
 def _run(model: Model, callback: BaseCallback, seen: Locals, must_finish: bool) -> None:
@@ -70,7 +73,7 @@ def _alternate(model: Model, callback: BaseCallback, must_finish: bool) -> None:
     while must_finish or model._has_budget():
         must_finish = False
         model._update_progress()
-        if not model._collect_rollout(callback):
+        if not distributed.agree(model, model._collect_rollout(callback)):
             model._on_stop()
             return
         model._iteration += 1
@@ -78,5 +81,6 @@ def _alternate(model: Model, callback: BaseCallback, must_finish: bool) -> None:
         if n_changes != (n_changes := model._n_changes):
             model._check_combination()
         model._diagnosis.observe(model)
-        model._train_on_rollout()
+        with ranks.pooling(True) if model.n_ranks > 1 else nullcontext():
+            model._train_on_rollout()
     model._on_budget_spent(callback)

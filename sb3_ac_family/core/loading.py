@@ -82,7 +82,8 @@ def load(kind: type[Model], file: Reader, env: Any, device: th.device | str, for
     if OWN_SCHEDULE in file.fields and not replaced & {"learning_rate", "lr_schedule"}:
         model.lr_schedule = FloatSchedule(file.value(OWN_SCHEDULE))
 
-    if position[0] is not None and n_rows(position[0]) == model.n_envs and (env is None or not force_reset):
+    fits = position[0] is not None and n_rows(position[0]) == model.n_envs and model.n_ranks == 1
+    if fits and (env is None or not force_reset):
         model.collector.go_on_from(*position)
         if UNDER_WAY in file.fields and model.n_envs == n_saved_envs:
             model._postponed = _under_way(model, file, is_reseeded="seed" in changes)

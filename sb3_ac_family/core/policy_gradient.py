@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Integer, Limit, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.construction import copy_dicts
@@ -27,7 +28,7 @@ from sb3_ac_family.experience.sb3_rollout import SB3Rollout
 from sb3_ac_family.files.archive import Reader
 from sb3_ac_family.imitation.steps import Steps
 from sb3_ac_family.imitation.values import fit_values
-from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, root_mean_square, take
+from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, take
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (
     Extremes,
@@ -65,6 +66,7 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
     """Collects a rollout, and hands it to `update`, which a subclass writes."""
 
     policy_aliases: ClassVar = {kind.__name__: kind for kind in (MlpPolicy, CnnPolicy, MultiInputPolicy)} | WITH_MEMORY
+    can_distribute: ClassVar[bool] = True
     policy_extension: ClassVar[type[MlpPolicy]] = MlpPolicy
     normalized_actors: ClassVar[tuple[type[spaces.Space], ...]] = (spaces.Box,)
     """The action spaces for which `layer_norm` covers the actor too. With discrete actions it can settle too early."""
@@ -126,10 +128,10 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
         share, std_share = self.value_of(self.entropy_floor), 0.0 if self.use_sde else self.value_of(self.std_floor)
         if share or std_share:
             least_std = std_share * math.exp(self.policy.log_std_init)
-            ascent += root_mean_square(precise(weights)) * distribution.floor_gradient(z, share, least_std)
+            ascent += ranks.root_mean_square(precise(weights)) * distribution.floor_gradient(z, share, least_std)
         if restraint:
             ascent -= restraint * distribution.excess(z)
-        return actor.gradient(ascent / len(z))
+        return actor.mean_gradient(ascent)
 
     def ascend(
         self,
@@ -156,8 +158,7 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
 
     def value_gradient(self, V: Linearization, targets: Array, unit: float | None = None) -> Array:
         """Of the mean of (V(s) − target)², in standard units."""
-        scale = 2 / len(targets) / (unit or self.value_unit) ** 2
-        return V.gradient((V.outputs - like(targets, V.outputs)[:, None]) * scale)
+        return V.mean_gradient(V.outputs - like(targets, V.outputs)[:, None], 2 / (unit or self.value_unit) ** 2)
 
     def fit_values(
         self,
@@ -181,11 +182,11 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
                 )
 
     def _batches(self, sequences: Sequences, n_rows: int, n_epochs: int, batch_size: int | None) -> Iterable[Any]:
+        n_batches = batch_size and min(-(-ranks.total(n_rows) // batch_size), *ranks.each(sequences.count))
         for _ in range(n_epochs):
-            if batch_size is None:
+            if n_batches is None:
                 yield slice(None)
             else:  # The batches are of nearly equal size.
-                n_batches = min(-(-n_rows // batch_size), sequences.count)
                 yield from map(sequences.rows, np.array_split(self.rng.permutation(sequences.count), n_batches))
 
     # Training
@@ -199,7 +200,7 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
         if self.trajectory.users_buffer is None and needs_centring(self):
             centre_values(self)
         batch = self._batch()
-        if not len(batch.actions):  # The simulator has done nothing but reset.
+        if not all(ranks.each(len(batch.actions))):  # The simulator has done nothing but reset.
             return
         stats = self._describe_rollout()
         with self._updating(batch.observations, batch.returns):
@@ -220,7 +221,7 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
     def _units_are_due(self, n_new_rows: int) -> bool:
         if not self.policy.standardize or self._is_frozen():
             return False
-        self._rows_since_units += n_new_rows
+        self._rows_since_units += ranks.total(n_new_rows)
         return self._rows_since_units >= UNITS_STEPS or float(self.policy.n_unit_batches) < FIRST_BATCHES
 
     def _is_frozen(self) -> bool:

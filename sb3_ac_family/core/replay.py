@@ -15,7 +15,7 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family import checks
+from sb3_ac_family import checks, ranks
 from sb3_ac_family.adapters.step import Step, with_last
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag, Frequency, PositiveFraction
 from sb3_ac_family.core import replay_files
@@ -47,11 +47,13 @@ WARM_UP_SHARE, SHORTEST_WARM_UP = 1 / 8, 200
 
 def _train_freq(model: Any) -> int:
     """Updates cost less in a row. A `gradient_steps` that the user gives counts for each step, as it does in SB3."""
-    return max(ROLLOUT_STEPS // model.n_envs, 1) if "gradient_steps" in model._automatic else 1
+    return max(ROLLOUT_STEPS // model.total_envs, 1) if "gradient_steps" in model._automatic else 1
 
 
 def _gradient_steps(model: Any) -> int:
-    return -1 if model.n_envs <= MANY_ENVS else MANY_ENVS * checks.frequency("train_freq", model.train_freq).frequency
+    if model.total_envs <= MANY_ENVS:
+        return -1
+    return MANY_ENVS * checks.frequency("train_freq", model.train_freq).frequency
 
 
 def _n_steps(model: Any) -> int:
@@ -67,9 +69,10 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     default_log_interval = 4
     action_spaces = (spaces.Box,)
     keeps_raw_rewards: ClassVar = True
+    can_distribute: ClassVar = True
 
     batch_size: Count = setting(
-        default=auto("128, or 256 for many envs", lambda model: 128 if model.n_envs <= MANY_ENVS else 256),
+        default=auto("128, or 256 for many envs", lambda model: 128 if model.total_envs <= MANY_ENVS else 256),
         doc="Transitions in one gradient step.",
     )
     learning_starts: CountOrZero = setting(
@@ -123,8 +126,8 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         super().check_spaces(observation_space, action_space)
 
     def _check_combination(self) -> None:
-        if self.train_freq.unit is TrainFrequencyUnit.EPISODE and self.n_envs > 1:  # type: ignore[union-attr]
-            raise ValueError(f"train_freq in episodes needs one env, got {self.n_envs}. Count it in steps.")
+        if self.train_freq.unit is TrainFrequencyUnit.EPISODE and self.total_envs > 1:  # type: ignore[union-attr]
+            raise ValueError(f"train_freq in episodes needs one env, got {self.total_envs}. Count it in steps.")
         if self.n_steps > 1 and (self.replay_buffer_class or self.optimize_memory_usage):
             raise ValueError(
                 f"n_steps={self.n_steps} needs the default buffer, with no replay_buffer_class or "
@@ -196,7 +199,8 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
 
     def save_replay_buffer(self, path: File) -> None:
         """Save the buffer as JSON and arrays. An existing file is replaced only once the new one is whole."""
-        replay_files.save_buffer(self, path)
+        if self.rank == 0:
+            replay_files.save_buffer(self, path)
 
     def load_replay_buffer(
         self, path: File, truncate_last_traj: bool = True, *, custom_objects: Any = None, trusted: bool = False
@@ -232,7 +236,7 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         """Several are drawn at once, since a draw costs much the same whatever its size."""
         for done in range(0, count, BATCHES_IN_A_DRAW):
             n_batches = min(count - done, BATCHES_IN_A_DRAW)
-            yield from replay.deal(self.sample(n_batches * batch_size), n_batches)
+            yield from replay.deal(self.sample(n_batches * ranks.share(batch_size)), n_batches)
 
     def _normalizer(self) -> Normalization | None:
         env, normalizer = self.env, self._vec_normalize_env
@@ -281,11 +285,11 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     def _train_on_rollout(self) -> None:
         buffer, warm_up = self.replay_buffer, self._warm_up()
         # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
-        has_enough = buffer.size() * buffer.n_envs > warm_up or (
+        has_enough = buffer.size() * buffer.n_envs * self.n_ranks > warm_up or (
             buffer.full and (self._n_updates > 0 or self._horizon.earlier_steps + self.num_timesteps > warm_up)
         )
-        n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.n_envs
-        if n_updates and has_enough and replay.can_sample(buffer):
+        n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.total_envs
+        if n_updates and all(ranks.each(has_enough and replay.can_sample(buffer))):
             with one_blas_thread(self.policy.networks(checked=False).in_numpy):
                 self.train(gradient_steps=n_updates, batch_size=self.batch_size)
 

@@ -37,7 +37,9 @@ def save(model: Model, path: File, exclude: Iterable[str], include: Iterable[str
     fields[PARAMETERS] |= {name: attrgetter(name)(model).detach() for name in variables}
     if _has_own_schedule(model):
         fields[OWN_SCHEDULE] = _as_data(model, model.lr_schedule)
-    if "_last_obs" in fields and model.collector.is_under_way and (model._postponed or model.env):
+    if model.n_ranks > 1:  # One rank's episodes are not the run's.
+        fields |= dict.fromkeys(POSITION)
+    elif "_last_obs" in fields and model.collector.is_under_way and (model._postponed or model.env):
         fields[UNDER_WAY] = model._postponed or under_way(model)
     archive.write(path, "zip", fields)
 

@@ -35,7 +35,7 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
         """Fill the buffer, going on from where a callback last stopped it. False means that one has stopped it now."""
         trajectory = self._open_rollout(n_rollout_steps)
         if self.stops_at_budget and self._total_timesteps < math.inf:
-            steps_left = math.ceil((self._total_timesteps - self.num_timesteps) / env.num_envs)
+            steps_left = math.ceil((self._total_timesteps - self.num_timesteps) / self.total_envs)
             n_rollout_steps = min(n_rollout_steps, trajectory.pos + steps_left)
         self.collector.locals.update(rollout_buffer=self.rollout_buffer, n_rollout_steps=n_rollout_steps)
         return self.collector.collect(self, env, callback, lambda _: trajectory.pos >= n_rollout_steps)
@@ -51,10 +51,10 @@ class OnPolicy(FamilyAlgorithm, OnPolicyAlgorithm):
         return self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps)
 
     def _rows_per_update(self) -> int:
-        return self.n_steps * self.n_envs
+        return self.n_steps * self.total_envs
 
     def _steps_between_updates(self) -> int:
-        return self.n_steps * self.n_envs
+        return self.n_steps * self.total_envs
 
     def _log_clock(self) -> int:
         return self._iteration
@@ -102,7 +102,7 @@ class OffPolicy(FamilyAlgorithm, OffPolicyAlgorithm):
 
     def _steps_between_updates(self) -> int:
         count, unit = self.train_freq  # type: ignore[misc]
-        return self.n_envs * (count if unit is TrainFrequencyUnit.STEP else 1)
+        return self.total_envs * (count if unit is TrainFrequencyUnit.STEP else 1)
 
     def _on_episodes_ended(self, ends: np.ndarray) -> None:
         self._log_if_due()

@@ -108,6 +108,7 @@ class Collector:
         observations = encode(trajectory.own(self.observations))
         trajectory.observe(observations)
         act, self._keeps_infos = model._actor(), model._reads_infos()
+        total_envs = env.num_envs * model.n_ranks
         is_watched = self.is_watched = is_given(callback)
         lazy, masks, taken, go_on = model._lazy_locals() if is_watched else {}, None, 0, True
         while go_on and not is_over(taken) and not self._starts_episodes:
@@ -117,7 +118,7 @@ class Collector:
                 masks = self._present_masks(model, observations)
             choices, actions = act(observations, masks)
             step = adapter.advance(actions, layout is not None, device is None)
-            model.num_timesteps, taken = model.num_timesteps + env.num_envs, taken + 1
+            model.num_timesteps, taken = model.num_timesteps + total_envs, taken + 1
             if device is None:
                 checks.require_finite("observation", step.observations)
             observations, self.masks = encode(step.observations), step.masks

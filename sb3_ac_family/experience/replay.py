@@ -107,6 +107,10 @@ def newest(buffer: ReplayBuffer, stored: Any, count: int) -> Any:
     return merge_envs(take(stored, steps))
 
 
+def terminations(buffer: ReplayBuffer) -> np.ndarray:
+    return buffer.dones[: buffer.size()] > buffer.timeouts[: buffer.size()]
+
+
 def deal(batch: Transitions, n_batches: int) -> list[Transitions]:
     """Split a batch row by row in turn, so that each part has its share of HER's relabelled rows, which come last."""
     if n_batches == 1:

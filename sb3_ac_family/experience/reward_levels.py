@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sb3_ac_family import ranks
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.maths.robust import (
     has_free_level,
@@ -20,7 +21,7 @@ def needs_centring(model: Model) -> bool:
     rollout, policy = model.trajectory, model.policy
     if not policy.standardize or rollout.edited or not model.value_of(model.lr_schedule):
         return False
-    rewards, terminated = rollout.rows((rollout.rewards, rollout.terminated))
+    rewards, terminated = ranks.joined(rollout.rows((rollout.rewards, rollout.terminated)))
     return has_free_level(terminated, model.rollout_buffer.gamma) and (
         is_off_centre(rewards) if policy.needs_first_units else is_new_level(model._extreme_rewards, rewards)
     )
@@ -32,7 +33,7 @@ def centre_values(model: Model) -> float:
     The mean TD error is then one standard deviation of the rewards below 0, so that V errs on the high side.
     """
     rollout, γ, model._extreme_rewards = model.trajectory, model.rollout_buffer.gamma, ()
-    rewards, values, next_values = rollout.rows((rollout.rewards, *rollout.present_values()))
+    rewards, values, next_values = ranks.joined(rollout.rows((rollout.rewards, *rollout.present_values())))
     mean, spread = mean_and_spread(rewards)
     δ = mean + float((γ * next_values - values).mean())
     return ValueUnit([model.policy.value_net]).shift((δ + spread) / (1 - γ))
@@ -43,7 +44,7 @@ def rewards_limited(model: Model) -> Iterator[None]:
     """For the block, a lone huge reward of the rollout is clipped. It would swamp the critic and the optimiser."""
     rollout, raw = model.trajectory, model.trajectory.rewards
     if model.policy.standardize:
-        model._extreme_rewards = with_extremes(model._extreme_rewards, rollout.rows(raw))
+        model._extreme_rewards = with_extremes(model._extreme_rewards, ranks.joined(rollout.rows(raw)))
         rollout.rewards = raw.clip(*reward_bounds(model._extreme_rewards))
     try:
         yield

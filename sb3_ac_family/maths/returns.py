@@ -1,6 +1,7 @@
 """Returns and advantages along time, the first axis. Every array has the shape (steps,) or (steps, envs)."""
 
-from sb3_ac_family.maths.arrays import Array, namespace, precise, root_mean_square
+from sb3_ac_family import ranks
+from sb3_ac_family.maths.arrays import Array, namespace, precise
 
 
 def discounted_sum(terms: Array, discounts: Array) -> Array:
@@ -30,9 +31,9 @@ def generalized_advantages(errors: Array, dones: Array, gamma: float, gae_lambda
 def standardize(values: Array) -> Array:
     """Shift and scale to mean 0 and deviation 1, alike at every scale. One value is left its sign."""
     xp, values = namespace(values), precise(values)
-    if len(values.ravel()) == 1:
+    if len(values.ravel()) * ranks.size() == 1:
         return xp.sign(values)
-    centred = values - values.mean()
-    spread = root_mean_square(centred)
+    centred = values - (mean := ranks.mean(values))
+    spread = ranks.root_mean_square(centred)
     # A spread this far below the values themselves is the rounding error of equal values.
-    return centred / spread if spread > 1e-12 * abs(values).max() else xp.zeros_like(centred)
+    return centred / spread if spread > 1e-12 * abs(mean) else xp.zeros_like(centred)

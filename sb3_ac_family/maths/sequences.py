@@ -1,11 +1,12 @@
 """The sequences of steps through which a policy with memory is differentiated."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, n_rows, on_host
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, like, n_rows, on_host, take
 
 
 def in_sequences(inputs: PolicyInputs, starts: Array, longest: int | None) -> PolicyInputs:
@@ -47,3 +48,9 @@ class Sequences:
         longest_first = np.argsort(-self.lengths, kind="stable")
         times, ranks = np.nonzero(np.arange(self.lengths.max())[:, None] < self.lengths[longest_first])
         return self.starts[longest_first][ranks] + times, np.cumsum([0, *np.bincount(times)])
+
+
+def thinned(inputs: Any, most_rows: float) -> Any:
+    """Evenly spaced sequences, with about so many rows at most."""
+    sequences = Sequences(inputs)
+    return take(inputs, sequences.rows(np.arange(0, sequences.count, math.ceil(n_rows(inputs) / most_rows))))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sb3_ac_family import ranks
 from sb3_ac_family.kernels.layers import APPEND, LINEAR
 from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap
@@ -31,7 +32,7 @@ class Fisher:
     def product(self, v: Array) -> Array:
         """Fv."""
         shares = self._actor.map_chunks(lambda rows, chunk: chunk.gradient(self._change(v, rows, chunk)[1]))
-        return sum(shares) / self._n_states
+        return ranks.average(sum(shares) / self._n_states, self._n_states)
 
     def predicted_kl(self, step: Array) -> float:
         """½ sᵀFs, the KL divergence to second order after the step s."""
@@ -40,7 +41,7 @@ class Fisher:
             return 0.0
         v = step / size
         total = sum(self._actor.map_chunks(lambda rows, chunk: dot(*map(precise, self._change(v, rows, chunk)))))
-        return max(total * size**2 / (2 * self._n_states), 0.0)
+        return max(ranks.average(total * size**2 / (2 * self._n_states), self._n_states), 0.0)
 
 
 class SampledFisher:
@@ -85,7 +86,7 @@ class SampledFisher:
         """The mean KL divergence from the policy that F was made of to the actor as it is now."""
         with np.errstate(all="ignore"):
             old, new = self._measured.outputs, self._actor(self._states)
-            return float(self._distribution.kl(precise(old), precise(new)).mean())
+            return ranks.mean(self._distribution.kl(precise(old), precise(new)))
 
 
 def kronecker_preconditioner(network: Network, actor: Linearization, scores: np.ndarray, damping: float) -> LinearMap:

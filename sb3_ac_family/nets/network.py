@@ -12,6 +12,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
+from sb3_ac_family import ranks
 from sb3_ac_family.maths.arrays import Array, PolicyInputs, concatenate, n_rows, take
 from sb3_ac_family.maths.sequences import Sequences
 
@@ -27,6 +28,10 @@ class Linearization(ABC):
     @abstractmethod
     def gradient(self, u: Array) -> Array:
         """Jᵀu, summed over the batch, as one vector like θ."""
+
+    def mean_gradient(self, u: Array, factor: float = 1.0) -> Array:
+        """`factor` times the mean of Jᵀu over the rows of all ranks."""
+        return ranks.average(self.gradient(u * (factor / len(u))), len(u))
 
     def row_gradients(self, u: Array) -> Array:
         """Jᵀu for each row of the batch, of shape (rows, size of θ)."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
+from sb3_ac_family import ranks
+from sb3_ac_family.maths.arrays import Array, precise
 
 LEAST_WEIGHT = 0.05
 """The unit is a plain average of the first batches, and then one that forgets slowly."""
@@ -71,7 +72,7 @@ class ValueUnit:
     def size_of(self, targets: Array) -> float:
         """How far the targets lie from the head's level. That itself counts only as far as float32 rounds it."""
         level = float(getattr(self._heads[0], "level", 0.0))
-        return math.hypot(root_mean_square(precise(targets) - level), 1e-5 * level)
+        return math.hypot(ranks.root_mean_square(precise(targets) - level), 1e-5 * level)
 
     def shift(self, amount: float) -> float:
         """Add an amount of reward to all values, unless a head has no bias that may move. Returns what was added."""

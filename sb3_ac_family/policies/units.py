@@ -7,18 +7,18 @@ scale of the first, narrow data, and saturate. So they are rescaled only as far 
 import math
 from typing import Any
 
-import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ac_family.maths.arrays import Array, n_rows, observations_of, precise, take
-from sb3_ac_family.maths.sequences import Sequences
+from sb3_ac_family import ranks
+from sb3_ac_family.maths.arrays import Array, PolicyInputs, observations_of, precise
+from sb3_ac_family.maths.sequences import thinned
 from sb3_ac_family.nets.units import Standardized, first_standardized, input_weights
 from sb3_ac_family.nets.value_units import ValueHead, ValueUnit
 from sb3_ac_family.policies.actor_critic import MlpPolicy
 from sb3_ac_family.spaces.observations import Observations
 
-JUDGED_ROWS = 512
+JUDGED_ROWS, POOLED_ROWS = 512, 16_384
 BATCH_SHARES = (1.0, 1 / 2, 1 / 8, 1 / 32, 1 / 128)
 """The shares of its usual weight that a batch is given in turn, until the policy stays within its limit."""
 
@@ -40,10 +40,9 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
     first_layers = _first_layers(policy)
     if not first_layers:
         return
-    sequences = Sequences(observations)
-    judged = take(
-        observations, sequences.rows(np.arange(0, sequences.count, math.ceil(n_rows(observations) / JUDGED_ROWS)))
-    )
+    if ranks.size() > 1:
+        observations = ranks.joined(_without_masks(thinned(observations, POOLED_ROWS / ranks.size())))
+    judged = thinned(observations, JUDGED_ROWS)
     actor = policy.networks().actor
     outputs = precise(actor(judged))
     readers = [(*layers, *own.entity_readers().values()) for own, layers in first_layers.items() if layers]
@@ -71,6 +70,14 @@ def follow_observations(policy: MlpPolicy, observations: Observations, drift_kl:
             or set_weights_and_measure(0) <= limit_kl
         ):
             return
+
+
+def _without_masks(inputs: Any) -> Any:
+    """Some ranks may have had none."""
+    if type(inputs) is not PolicyInputs:
+        return inputs
+    kept = PolicyInputs({name: part for name, part in inputs.items() if name != "forbidden"})
+    return kept if len(kept) > 1 else kept["observations"]
 
 
 def _first_layers(policy: MlpPolicy) -> dict[Standardized, set[nn.Module]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import copy, deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_wrapper_class
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_ac_family import ranks
 from sb3_ac_family.adapters import with_masks
 from sb3_ac_family.algorithms import A3C
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
@@ -84,8 +86,27 @@ def read_hyperparameters(original: Original, manager: Any) -> tuple[dict[str, An
     if not manager.eval_env_kwargs:  # The zoo would evaluate on another task. An entry's time limit is for training.
         manager.eval_env_kwargs = dict(entry.get("env_kwargs", {}))
         manager.eval_env_kwargs.pop("max_episode_steps", None)
+    if (
+        ranks.place()[1] > 1
+        and issubclass(ALGOS[manager.algo], FamilyAlgorithm)
+        and entry.setdefault("distributed", True)
+    ):
+        _as_a_rank(manager, *ranks.place())
     manager.sb3_ac_entry = deepcopy(entry) if manager.optimize_hyperparameters else dict(entry)
     return entry, OrderedDict(sorted(entry.items()))
+
+
+def _as_a_rank(manager: Any, rank: int, n_ranks: int) -> None:
+    """The zoo counts one rank's steps, and writes into a folder from every process."""
+    if manager.optimize_hyperparameters:
+        raise ValueError("A search does not run under torchrun. Start several with one --storage and --study-name.")
+    for name in ("eval_freq", "save_freq"):
+        if (steps := getattr(manager, name)) > 0:
+            setattr(manager, name, max(steps // n_ranks, 1))
+    if rank:
+        manager.scratch_folder = TemporaryDirectory()
+        manager.save_path = manager.params_path = manager.scratch_folder.name
+        manager.verbose, manager.eval_freq, manager.show_progress = 0, -1, False
 
 
 def setup_experiment(original: Original, manager: Any) -> Any:

@@ -1,0 +1,99 @@
+"""`distributed=True`: what keeps the ranks of a run in step between updates. `ranks` has the averages within those."""
+
+import atexit
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import chain, zip_longest
+from typing import Any
+
+import numpy as np
+import torch as th
+import torch.distributed as dist
+from stable_baselines3.common.callbacks import CallbackList, CheckpointCallback, EvalCallback, EveryNTimesteps
+from stable_baselines3.common.logger import Logger
+
+from sb3_ac_family import ranks
+from sb3_ac_family.core.diagnosis import Diagnosis
+from sb3_ac_family.experience.collector import Model
+from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
+from sb3_ac_family.maths.arrays import map_arrays, to_numpy
+
+LONGEST_WAIT = timedelta(minutes=10)
+WRITERS = (EvalCallback, CheckpointCallback)
+"""The callbacks that run on rank 0 alone."""
+
+
+@contextmanager
+def together(model: Model, budget: float) -> Iterator[None]:
+    """For a call of `learn`."""
+    if model.n_ranks == 1:
+        yield
+        return
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if th.cuda.is_available() else "gloo", timeout=LONGEST_WAIT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    try:
+        _require_alike(model, budget)
+        _take_first_weights(model)
+        if model.rank:
+            model.set_logger(Logger(None, []))
+        model._unshared = []
+        yield
+        agree(model, goes_on=True)
+        model._diagnosis = Diagnosis.joined(ranks.gathered(model._diagnosis))
+    except BaseException as error:
+        ranks.fail(error)
+        raise
+    finally:
+        model._unshared = None
+
+
+def _require_alike(model: Model, budget: float) -> None:
+    if model.get_vec_normalize_env():
+        raise ValueError("With distributed=True each rank's VecNormalize would differ. Standard units replace it.")
+    refuse_gymnasiums_normalizer(model.env, "whose statistics would differ from rank to rank.")
+    own = {name: value for name in model.settings if isinstance(value := getattr(model, name), int | float)}
+    own |= {"n_envs": model.n_envs, "total_timesteps": budget, "num_timesteps": model.num_timesteps}
+    first, *others = ranks.gathered(own)
+    for name in sorted(first.keys() - {"seed", "verbose"}):
+        if len(values := {first[name], *(other.get(name) for other in others)}) > 1:
+            raise ValueError(f"All ranks must have the same {name}, but they have {values}")
+
+
+def _take_first_weights(model: Model) -> None:
+    def portable(value: Any) -> Any:
+        return value.detach().to("cpu", copy=True) if isinstance(value, th.Tensor) else value
+
+    model.set_parameters(ranks.from_first(None if model.rank else map_arrays(portable, model.get_parameters())))
+
+
+def agree(model: Model, goes_on: bool) -> bool:
+    """After a rollout: count all ranks' episodes, and stop if any rank's callback has."""
+    if model._unshared is None:
+        return goes_on
+    tensors, checksum = chain(model.policy.parameters(), model.policy.buffers()), 0
+    for tensor in tensors:
+        checksum = zlib.crc32(np.ascontiguousarray(to_numpy(tensor)), checksum)  # type: ignore[arg-type]
+    news = (None if goes_on else model.num_timesteps, checksum, model._unshared)
+    stops, checksums, episodes = zip(*ranks.gathered(news), strict=True)
+    model._unshared = None
+    for count, infos in filter(None, chain(*zip_longest(*episodes))):  # In turns, so that the latest are of all ranks.
+        model._count_episodes(count, infos)
+    model._unshared = []
+    if len(set(checksums)) > 1:  # A batch norm has seen other rows, or another kind of CPU has rounded otherwise.
+        _take_first_weights(model)
+    if stopped_at := [steps for steps in stops if steps is not None]:
+        # The others have gone further, so no rank can finish this rollout later.
+        model.num_timesteps, model._last_obs, model.collector.pending = min(stopped_at), None, None
+    return not stopped_at
+
+
+def without_writers(callback: Any) -> Any:
+    """The user's callbacks are left as they are."""
+    if isinstance(callback, list) or type(callback) is CallbackList:
+        kept = map(without_writers, callback if isinstance(callback, list) else callback.callbacks)
+        return [own if not isinstance(own, list) else CallbackList(own) for own in kept if own]
+    inner = callback.callback if isinstance(callback, EveryNTimesteps) else callback
+    return None if isinstance(inner, WRITERS) else callback
