@@ -22,7 +22,7 @@ import sb3_ac_family
 from benchmarks.measure import EVALUATION_SEED
 
 LANDER, TANK, EPISODES, EVALUATIONS = "LunarLanderContinuous-v3", "HeatedTank-v0", 10, 10
-BUDGETS = {"NPG": 100_000, "PathwisePG": 24_000}
+BUDGETS = {"NPG": 100_000, "PathwisePG": 12_000}
 COLUMNS = ["episode", "observation", "action", "reward", "terminated", "truncated", "next_observation"]
 CONTINUOUS = argparse.Namespace(unwrapped=argparse.Namespace(continuous=True))
 Controller = Callable[[np.ndarray], Any]
@@ -32,9 +32,12 @@ def lander(observation: np.ndarray) -> np.ndarray:
     return heuristic(CONTINUOUS, observation)
 
 
-def detuned_lander(observation: np.ndarray) -> np.ndarray:
-    """It overrates its speed of descent, and so creeps down and burns fuel."""
-    return lander(observation * [1, 1, 1, 4, 1, 1, 1, 1])
+def detuned_pendulum(observation: np.ndarray) -> np.ndarray:
+    """It pumps energy with a quarter of the torque that there is, and so swings many times before it balances."""
+    cosine, sine, speed = observation
+    if cosine > 0.9:
+        return np.clip([-10 * sine - 2 * speed], -2, 2)
+    return np.clip([speed * (15 * (1 - cosine) - speed**2 / 2)], -0.5, 0.5)
 
 
 def detuned_tank(observation: np.ndarray) -> np.ndarray:
@@ -82,7 +85,7 @@ def log(kind: type, seed: int) -> None:
 
 
 def detuned(kind: type, seed: int) -> None:
-    for env_id, controller in ((TANK, detuned_tank), (LANDER, detuned_lander)):
+    for env_id, controller in ((TANK, detuned_tank), ("Pendulum-v1", detuned_pendulum)):
         (space := gym.make(env_id).action_space).seed(0)
         anchors = [controllers_return(env_id, own) for own in (controller, lambda _, space=space: space.sample())]
         returns = curve(

@@ -24,7 +24,7 @@ from sb3_ac_family.nets.threads import one_blas_thread
 SHARES = (1 / 2, 1 / 4, 1 / 4)
 """Of the env steps: the teacher's own, and then those of each round in which the learner acts."""
 FEWEST_STEPS, FEWEST_OF_EACH_ENV = 20, 50
-LEAST_STD = math.exp(-2)
+LEAST_STD = 0.25
 """On the scale of choices. With less, `learn` would find nothing better."""
 
 

@@ -22,8 +22,9 @@ def needs_centring(model: Model) -> bool:
     if not policy.standardize or rollout.edited or not model.value_of(model.lr_schedule):
         return False
     rewards, terminated = ranks.joined(rollout.rows((rollout.rewards, rollout.terminated)))
+    are_first = policy.needs_first_units or (model.imitation and policy.needs_value_unit)
     return has_free_level(terminated, model.rollout_buffer.gamma) and (
-        is_off_centre(rewards) if policy.needs_first_units else is_new_level(model._extreme_rewards, rewards)
+        is_off_centre(rewards) if are_first else is_new_level(model._extreme_rewards, rewards)
     )
 
 

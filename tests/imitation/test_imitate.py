@@ -85,7 +85,7 @@ def test_the_gentler_defaults_replace_only_what_the_user_left_alone():
 
 
 @pytest.mark.parametrize("options", [{}, {"use_sde": True}])
-@pytest.mark.parametrize(("noise", "std"), [(0, 25_000 * np.exp(-2)), (6000, 6000)])
+@pytest.mark.parametrize(("noise", "std"), [(0, 25_000 / 4), (9000, 9000)])
 def test_the_spread_suits_the_data(options, noise, std):
     model = NPG("MlpPolicy", plant(), seed=0, **options).imitate(plant_log(noise))
     normal = model.policy.get_distribution(th.as_tensor(np.array(plant()._pool))).distribution
@@ -99,6 +99,7 @@ def test_the_critic_learns_where_there_are_rewards_and_only_there():
     model = NPG("MlpPolicy", plant(), seed=0).imitate(log[["episode", "observation", "action"]])
     assert_follows_the_controller(model)
     assert not model.policy.predict_values(readings).any()
+    np.testing.assert_allclose(to_numpy(model.learn(2048).policy.predict_values(readings)), 200, rtol=0.01)
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
