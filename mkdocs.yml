@@ -52,6 +52,7 @@ nav:
       - masks-and-memory.md
       - agents.md
       - imitation.md
+      - distributed.md
       - saving.md
       - zoo.md
       - comparing.md

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from torch import nn
 
-from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate, number
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
@@ -18,6 +17,7 @@ from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.replay import Transitions
 from sb3_ac_family.imitation.steps import Steps
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, dot, like, precise, root_mean_square, to_numpy
 from sb3_ac_family.maths.pathwise import Actions, critic_weights, gaussian_entropy
 from sb3_ac_family.maths.robust import (

@@ -1,10 +1,10 @@
 """The actor-critic whose weight is a learned Q(s, a), less a learned V(s)."""
 
-from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.action_features import action_features, mean_action_features
 from sb3_ac_family.maths.arrays import Array, precise, root_mean_square
 from sb3_ac_family.nets.value_units import ValueUnit

@@ -6,7 +6,6 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, NonNegative, Rate
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
@@ -15,6 +14,7 @@ from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes, expecting_episodes
 from sb3_ac_family.experience.reward_levels import centre_values, needs_centring, rewards_limited
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, like, observations_of, take
 from sb3_ac_family.maths.returns import standardize
 

@@ -58,7 +58,7 @@ class TDLambdaActorCritic(PolicyGradientAlgorithm):
     can_distribute = False
     default_log_interval = 10
     stops_at_budget = True
-    after_imitation: ClassVar = {"learning_rate": 3e-6}
+    after_imitation: ClassVar = PolicyGradientAlgorithm.after_imitation | {"learning_rate": 3e-6}
 
     gae_lambda: Fraction = setting(default=0.8, doc="λ, the decay of both traces. 0 is the one-step actor-critic.")
     learning_rate: Rate = setting(default=DefaultSchedule(2e-4, 1e-5, 1.0), doc="Of the actor.")

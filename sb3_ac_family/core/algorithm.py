@@ -23,7 +23,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ac_family import checks, ranks
+from sb3_ac_family import checks
 from sb3_ac_family.adapters import GymVecEnv
 from sb3_ac_family.adapters.copies import EnvParts
 from sb3_ac_family.adapters.masks import attached_masks
@@ -44,6 +44,7 @@ from sb3_ac_family.files.atomic import File
 from sb3_ac_family.files.generators import global_draws_kept
 from sb3_ac_family.inputs.models import followed, inputs_of, require_same_units
 from sb3_ac_family.inputs.wrappers import RawInputs
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.spaces.masks import option_counts
 from sb3_ac_family.spaces.observations import Observations
 from sb3_ac_family.spaces.support import SIMPLE_SPACES, require_actions, require_observations

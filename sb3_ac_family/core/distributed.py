@@ -1,4 +1,4 @@
-"""`distributed=True`: what keeps the ranks of a run in step between updates. `ranks` has the averages within those."""
+"""`distributed=True`: what keeps the ranks of a run in step between updates. `maths.ranks` serves within those."""
 
 import atexit
 import zlib
@@ -14,10 +14,10 @@ import torch.distributed as dist
 from stable_baselines3.common.callbacks import CallbackList, CheckpointCallback, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.logger import Logger
 
-from sb3_ac_family import ranks
 from sb3_ac_family.core.diagnosis import Diagnosis
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.inputs.wrappers import refuse_gymnasiums_normalizer
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import map_arrays, to_numpy
 
 LONGEST_WAIT = timedelta(minutes=10)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch as th
 
-from sb3_ac_family import ranks
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.declarations import auto
 from sb3_ac_family.experience.collector import Model
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, like, merge_envs, namespace, on_device, take
 from sb3_ac_family.maths.novelty import count_signals, novelty_advantages
 from sb3_ac_family.policies.base import ReadsObservations

@@ -5,12 +5,13 @@ from contextlib import nullcontext
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_ac_family import checks, ranks
+from sb3_ac_family import checks
 from sb3_ac_family.adapters.evaluations import evaluations_adapted
 from sb3_ac_family.core import distributed, resuming
 from sb3_ac_family.core.self_play import playing_itself
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.experience.locals import Locals
+from sb3_ac_family.maths import ranks
 
 
 def learn(

@@ -10,7 +10,6 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ac_family import ranks
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Integer, Limit, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.construction import copy_dicts
@@ -28,6 +27,7 @@ from sb3_ac_family.experience.sb3_rollout import SB3Rollout
 from sb3_ac_family.files.archive import Reader
 from sb3_ac_family.imitation.steps import Steps
 from sb3_ac_family.imitation.values import fit_values
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, take
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
 from sb3_ac_family.maths.robust import (

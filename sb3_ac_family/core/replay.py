@@ -15,7 +15,7 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ac_family import checks, ranks
+from sb3_ac_family import checks
 from sb3_ac_family.adapters.step import Step, with_last
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag, Frequency, PositiveFraction
 from sb3_ac_family.core import replay_files
@@ -30,6 +30,7 @@ from sb3_ac_family.experience.trajectory import Trajectory
 from sb3_ac_family.experience.transition_queues import TransitionQueues
 from sb3_ac_family.files import archive
 from sb3_ac_family.files.atomic import File
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import map_arrays, select, take
 from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.policies.pathwise import MlpPolicy

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sb3_ac_family import ranks
 from sb3_ac_family.experience.collector import Model
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.robust import (
     has_free_level,
     is_new_level,

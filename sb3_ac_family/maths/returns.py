@@ -1,6 +1,6 @@
 """Returns and advantages along time, the first axis. Every array has the shape (steps,) or (steps, envs)."""
 
-from sb3_ac_family import ranks
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, namespace, precise
 
 

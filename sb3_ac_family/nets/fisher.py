@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sb3_ac_family import ranks
 from sb3_ac_family.kernels.layers import APPEND, LINEAR
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, dot, norm, precise, take
 from sb3_ac_family.maths.conjugate_gradient import LinearMap
 from sb3_ac_family.maths.distributions import Distribution, Metric

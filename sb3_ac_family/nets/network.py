@@ -12,7 +12,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ac_family import ranks
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, PolicyInputs, concatenate, n_rows, take
 from sb3_ac_family.maths.sequences import Sequences
 

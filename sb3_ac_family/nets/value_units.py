@@ -8,7 +8,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ac_family import ranks
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, precise
 
 LEAST_WEIGHT = 0.05

@@ -10,7 +10,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-from sb3_ac_family import ranks
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, PolicyInputs, observations_of, precise
 from sb3_ac_family.maths.sequences import thinned
 from sb3_ac_family.nets.units import Standardized, first_standardized, input_weights

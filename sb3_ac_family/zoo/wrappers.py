@@ -17,13 +17,13 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_wrapper_class
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_ac_family import ranks
 from sb3_ac_family.adapters import with_masks
 from sb3_ac_family.algorithms import A3C
 from sb3_ac_family.core.algorithm import FamilyAlgorithm
 from sb3_ac_family.envs.time_limit import limited_for_evaluation
 from sb3_ac_family.files.archive import TrustedPath
 from sb3_ac_family.inputs.wrappers import refuse_unshared_statistics
+from sb3_ac_family.maths import ranks
 from sb3_ac_family.parallel.callbacks import WATCHERS
 from sb3_ac_family.parallel.envs import make_envs
 from sb3_ac_family.zoo.agents import OneAgentShown, as_agents, has_agents

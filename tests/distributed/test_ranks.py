@@ -21,9 +21,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ac_family import A3C, NPG, REINFORCE, MCControl, PathwisePG, QActorCritic, TDLambdaActorCritic, ranks
+from sb3_ac_family import A3C, NPG, REINFORCE, MCControl, PathwisePG, QActorCritic, TDLambdaActorCritic
 from sb3_ac_family.core import distributed
 from sb3_ac_family.experience.replay import Transitions
+from sb3_ac_family.maths import ranks
 from tests.distributed.launching import free_port, on_ranks, results
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The ranks are forks")
