@@ -16,6 +16,7 @@ from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience import replay
 from sb3_ac_family.experience.replay import Transitions
+from sb3_ac_family.imitation.replay import add_episodes
 from sb3_ac_family.imitation.steps import Steps
 from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, dot, like, precise, root_mean_square, to_numpy
@@ -251,7 +252,7 @@ class PathwisePG(ReplayAlgorithm):
         self.policy.networks().follow(self.policy.actor_pairs, 1.0)
         self._actor_starts = self._n_updates + CRITIC_UPDATES
         if not np.isnan(steps.rewards[0]):
-            replay.add_episodes(self.replay_buffer, steps)
+            add_episodes(self.replay_buffer, steps)
             while self._n_updates < self._actor_starts:
                 self._updates(UNITS_INTERVAL, self.batch_size)
                 on_pass()

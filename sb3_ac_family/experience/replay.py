@@ -9,7 +9,6 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_ac_family.adapters.step import Infos, Step
-from sb3_ac_family.imitation.steps import Steps
 from sb3_ac_family.maths.arrays import Array, map_arrays, merge_envs, take, written
 from sb3_ac_family.spaces.observations import Observations
 
@@ -164,22 +163,6 @@ def end_episodes(buffer: ReplayBuffer) -> None:
         if buffer.handle_timeout_termination:
             buffer.timeouts[last, buffer.dones[last] == 0] = 1
         buffer.dones[last] = 1
-
-
-def add_episodes(buffer: ReplayBuffer, steps: Steps) -> None:
-    """Add a teacher's steps, or the last of them if there is not room for all."""
-    steps = steps.select(slice(-buffer.buffer_size * buffer.n_envs, None))
-    kind = DictReplayBuffer if isinstance(buffer.observation_space, spaces.Dict) else ReplayBuffer
-    source = kind(len(steps.last), buffer.observation_space, buffer.action_space, "cpu")
-    columns = {
-        "observations": steps.observations, "next_observations": steps.following, "actions": steps.choices,
-        "rewards": steps.rewards, "dones": steps.last, "timeouts": steps.last & ~steps.terminated,
-    }  # fmt: skip
-    for name, values in columns.items():
-        setattr(source, name, map_arrays(lambda part: part[:, None], values))
-    source.full = True
-    end_episodes(buffer)
-    refill(buffer, source)
 
 
 def refill(buffer: ReplayBuffer, source: ReplayBuffer) -> None:
