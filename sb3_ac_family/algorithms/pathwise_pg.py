@@ -50,11 +50,6 @@ def _tau(model: Any) -> float:
     return 0.02 if model.target_update_interval in (None, 1) else 1.0
 
 
-def _pessimism(model: Any) -> float:
-    """Each further action is another direction in which the actor can climb the critics' errors."""
-    return min(max((flatdim(model.action_space) - 5) / 2, 0.5), 1.5)
-
-
 def _target_entropy(model: Any) -> float:
     return flatdim(model.action_space) * gaussian_entropy(0.15)
 
@@ -87,9 +82,10 @@ class PathwisePG(ReplayAlgorithm):
     proximal_coef: NonNegative = setting(
         default=0.0, doc="How hard the actor's outputs are pulled to its target's, relative to the size of ∂Q/∂a."
     )
-    pessimism: NonNegative = setting(
-        default=auto("0.5 up to 6 actions, rising to 1.5 at 8", _pessimism),
-        doc="The value that counts is the critics' mean at 0, their lowest at 1, and lower still beyond that.",
+    pessimism: NonNegative | None = setting(
+        default=None,
+        doc="The value that counts is the critics' mean at 0, their lowest at 1, and lower still beyond that. "
+        "None means 0.5, or once an episode has terminated a sixth for each action, from 0.5 to 1.5.",
     )
     stochastic_actor: Flag = setting(
         default=True, fixed=True, doc="Train a Gaussian actor through its reparametrised sample, which is SVG(0)."
@@ -142,7 +138,7 @@ class PathwisePG(ReplayAlgorithm):
         π = networks.learning_actor.linearize(S)
         a = self._actions(π.outputs)
         Q = networks.critic.linearize((S, a.values))
-        weights = critic_weights(Q.outputs, self.pessimism)
+        weights = self._critic_weights(Q.outputs)
         dQ_da = Q.action_gradient(weights)
         steepness, α = ranks.root_mean_square(dQ_da), 0.0
         if self.stochastic_actor:
@@ -161,8 +157,15 @@ class PathwisePG(ReplayAlgorithm):
         next_actions = self._actions(networks.actor_target(batch.next_observations))
         next_Q = networks.critic_target((batch.next_observations, next_actions.values))
         if next_Q.shape[1] > 1:
-            next_Q = (critic_weights(next_Q, self.pessimism) * next_Q).sum(1)[:, None]
+            next_Q = (self._critic_weights(next_Q) * next_Q).sum(1)[:, None]
         return batch.rewards + batch.discounts * next_Q
+
+    def _critic_weights(self, Q: Array) -> Array:
+        if self.pessimism is not None:
+            return critic_weights(Q, self.pessimism)
+        # An error costs most where it can end an episode, and each action is another direction in which to find one.
+        size = self.policy.action_codec.low.size
+        return critic_weights(Q, min(max(size / 6, 0.5), 1.5) if self._terminates else 0.5)
 
     def _temperature(self, actions: Actions, stats: Stats) -> float:
         """α over the size of ∂Q/∂a, so that it suits rewards of any scale. It rises while the entropy is too low."""
@@ -190,7 +193,7 @@ class PathwisePG(ReplayAlgorithm):
         networks, interval = self.policy.networks(), self._target_interval()
         stats: Stats = {}
         if self._n_updates == 0:
-            self._adapt_units(networks)
+            self._follow_data(networks)
         for batch in self.batches(count, batch_size):
             stats |= self.update(networks, batch)
             self._n_updates += 1
@@ -198,13 +201,14 @@ class PathwisePG(ReplayAlgorithm):
                 networks.follow(self.policy.critic_pairs, self.tau)  # Q̂ ← Q
                 networks.follow(self.policy.actor_pairs, self.actor_tau or self.tau)  # π̂ ← π
                 if self._n_updates % UNITS_INTERVAL < interval:
-                    self._adapt_units(networks)
+                    self._follow_data(networks)
         return stats
 
     def _target_interval(self) -> int:
         return self.target_update_interval or (100 if self.tau == 1 else 1)
 
-    def _adapt_units(self, networks: Networks) -> None:
+    def _follow_data(self, networks: Networks) -> None:
+        self._terminates = self._terminates or any(ranks.each(replay.holds_termination(self.replay_buffer)))
         if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
             if self.imitation is None:  # New units would move the actor.
                 self._follow_observations(networks)
@@ -227,7 +231,7 @@ class PathwisePG(ReplayAlgorithm):
         batch, shift = self.sample(ranks.share(4 * self.batch_size)), 0.0
         y, Q = self._targets(networks, batch), networks.critic((batch.observations, batch.actions))
         y, Q, rewards, discounts = ranks.joined((y, Q, batch.rewards, precise(batch.discounts)))
-        if not self.critic.n_batches and has_free_level(ranks.joined(replay.terminations(buffer)), self.gamma):
+        if not self.critic.n_batches and has_free_level(np.array([self._terminates]), self.gamma):
             # Only sums of one length can be compared.
             level, spread = mean_and_spread(rewards[discounts == discounts.min()])
             if level > MOST_OPTIMISM * spread or level < -MOST_OPTIMISM * spread < 0:

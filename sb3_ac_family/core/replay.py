@@ -43,6 +43,7 @@ LONGEST_TRAJECTORY = 1024
 EVERY_STEP = checks.frequency("train_freq", 1)
 MANY_ENVS = 16
 ROLLOUT_STEPS = 8
+RECENT_FRACTION = 0.15
 WARM_UP_SHARE, SHORTEST_WARM_UP = 1 / 8, 200
 
 
@@ -90,8 +91,10 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         fixed=True,
         doc="Rewards summed before the target of a recent transition bootstraps.",
     )
-    recent_fraction: PositiveFraction = setting(
-        default=0.15, doc="The newest share of the buffer, which gives half of each batch. With 1, all count alike."
+    recent_fraction: PositiveFraction | None = setting(
+        default=None,
+        doc="The newest share of the buffer, which gives half of each batch. With 1, all count alike. "
+        "None means 0.15, or 1 once an episode has terminated.",
     )
     buffer_size: Count = setting(default=1_000_000, fixed=True, doc="Transitions kept.")
     replay_buffer_class: type[ReplayBuffer] | None = setting(
@@ -104,6 +107,8 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
 
     policy: MlpPolicy = state()
     _normalization: Normalization | None = state(None, copied=False)
+    _terminates: bool = state(False, saved=True)
+    """Whether the buffer has been seen to hold an episode that terminated."""
     _held_actions: np.ndarray | None = state(None, resumed=True)
     _queues: TransitionQueues | None = state(None, resumed=True)
 
@@ -220,9 +225,11 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         if not replay.can_sample(buffer):
             raise ValueError("The replay buffer has nothing to train on yet: call learn or load_replay_buffer first")
         if replay.is_indexed_here(buffer, self.recent_fraction):
+            # Where a policy can fall, one-step targets on old data let Q climb far above any real return.
+            recent_fraction = self.recent_fraction or (1.0 if self._terminates else RECENT_FRACTION)
             batch = replay.draw(
                 buffer, batch_size, self.rng, gamma=self.gamma, n_steps=getattr(buffer, "n_steps", self.n_steps),
-                recent_fraction=self.recent_fraction, normalizer=normalizer, bounds=bounds,
+                recent_fraction=recent_fraction, normalizer=normalizer, bounds=bounds,
             )  # fmt: skip
         else:
             batch = replay.sample(buffer, batch_size, self.gamma, normalizer, bounds)

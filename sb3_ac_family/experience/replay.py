@@ -37,9 +37,9 @@ def make_room(buffer: ReplayBuffer, observations: Observations) -> None:
         setattr(buffer, name, widened)
 
 
-def is_indexed_here(buffer: ReplayBuffer, recent_fraction: float) -> bool:
+def is_indexed_here(buffer: ReplayBuffer, recent_fraction: float | None) -> bool:
     """Whether `draw` takes the place of the buffer's own `sample`, which knows no recent steps and is slower."""
-    kinds = (ReplayBuffer, DictReplayBuffer, *[NStepReplayBuffer] * (recent_fraction < 1))
+    kinds = (ReplayBuffer, DictReplayBuffer, *[NStepReplayBuffer] * (recent_fraction != 1))
     return type(buffer) in kinds and not buffer.optimize_memory_usage and "sample" not in vars(buffer)
 
 
@@ -106,10 +106,6 @@ def newest(buffer: ReplayBuffer, stored: Any, count: int) -> Any:
     return merge_envs(take(stored, steps))
 
 
-def terminations(buffer: ReplayBuffer) -> np.ndarray:
-    return buffer.dones[: buffer.size()] > buffer.timeouts[: buffer.size()]
-
-
 def deal(batch: Transitions, n_batches: int) -> list[Transitions]:
     """Split a batch row by row in turn, so that each part has its share of HER's relabelled rows, which come last."""
     if n_batches == 1:
@@ -146,6 +142,10 @@ def transition_infos(step: Step, whole: bool) -> Infos:
         if step.last is not None:
             infos[env]["terminal_observation"] = take(step.last, env)
     return infos
+
+
+def holds_termination(buffer: ReplayBuffer) -> bool:
+    return bool((buffer.dones[: buffer.size()] > buffer.timeouts[: buffer.size()]).any())
 
 
 def can_sample(buffer: ReplayBuffer) -> bool:

@@ -71,6 +71,15 @@ def test_long_returns_are_sb3s_and_serve_dict_observations_too(ending):
     np.testing.assert_array_equal(distinct(ours.sample(500)), distinct(sb3s.sample(500)))
 
 
+@pytest.mark.parametrize(("ending", "lengths"), [("truncated", {1}), ("terminated", {3})])
+def test_old_transitions_keep_their_long_returns_once_an_episode_has_terminated(ending, lengths):
+    settings = {"n_steps": 3, "train_freq": 1000, "gradient_steps": 1, "buffer_size": 1000}
+    model = small(Counter(length=100, ending=ending), **settings).learn(1000)
+    batch = model.sample(500)
+    is_old = (batch.observations[:, 1] < 4) & (batch.observations[:, 2] < 90)
+    assert set((batch.next_observations - batch.observations)[is_old, 2]) == lengths
+
+
 def test_a_given_gradient_steps_counts_for_each_step(tmp_path):
     model = PathwisePG("MlpPolicy", Counter(), buffer_size=9)
     model.save(tmp_path / "model")

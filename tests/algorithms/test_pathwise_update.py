@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch as th
+from gymnasium.spaces import Box
 from scipy.special import entr
 from scipy.stats import norm
 from stable_baselines3 import DDPG
@@ -193,6 +194,15 @@ def test_several_critics_count_by_the_pessimism_and_losses_in_their_unit(unit, p
     update_only("critic", model, batch)
     for moved, start in zip(model.critic.parameters(), reference.critic.parameters(), strict=True):
         np.testing.assert_allclose((start - moved).detach(), start.grad, atol=1e-4)
+
+
+@pytest.mark.parametrize(("ending", "pessimism"), [("truncated", 0.5), ("terminated", 1.0)])
+def test_the_default_pessimism_for_six_actions_is_greater_where_episodes_terminate(ending, pessimism):
+    models = [
+        small(probe(action_space=Box(-1, 1, (6,)), length=5, ending=ending), pessimism=given).learn(30)
+        for given in (None, pessimism, 0.75)
+    ]
+    assert [same(vector(model.policy), vector(models[0].policy)) for model in models[1:]] == [True, False]
 
 
 class Learned(BaseFeaturesExtractor):
