@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_ac_family.compare import ComparisonError, FailedRunsWarning, Variant, compare, write_report
+from sb3_ac_family.compare.reporting.report import output_for
 from sb3_ac_family.zoo.checks import COUNTS
 from sb3_ac_family.zoo.values import DOUBTFUL_NUMBER, Unquoted, interpret
 
@@ -82,10 +83,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="torch device of every run (default: cpu)")
     run.add_argument("--no-progress", dest="progress_bar", action="store_false", help="show no progress bar")
 
-    report = commands.add_parser("report", help="write the report again from stored runs")
+    report = commands.add_parser("report", help="write the report on runs that you have")
     report.set_defaults(command=_report)
-    report.add_argument("folders", nargs="+", metavar="FOLDER", help="output folders of `sb3-ac compare`")
-    report.add_argument("-o", "--output", metavar="FOLDER", help="where the report goes (default: the first folder)")
+    report.add_argument("folders", nargs="+", metavar="FOLDER", help="the zoo's log folders, or those of `compare`")
+    report.add_argument(
+        "-o", "--output", metavar="FOLDER", help="where the report goes (default: in or beside the first)"
+    )
     for command in (run, report):
         command.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="time axis (default: wall)")
         command.add_argument(
@@ -156,11 +159,11 @@ def _compare(algos: list[str], variant: list, conf: list, seeds: int, first_seed
 
 
 def _report(folders: list[str], output: str | None, **options: Any) -> int:
-    _show(write_report(*folders, output=output, **options), output or folders[0])
+    _show(write_report(*folders, output=output, **options), output_for(folders[0], output))
     return 0
 
 
-def _show(summary: str, output: str) -> None:
+def _show(summary: str, output: str | Path) -> None:
     print(summary, flush=True)
     print(f"The report is in {Path(output, 'report.html')}", file=sys.stderr)
 

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from threading import Thread
 from typing import Any
 
 import torch as th
@@ -19,6 +20,7 @@ from sb3_ac_family.maths.arrays import Array, concatenate, leaves, like, on_devi
 
 CAUSE = "sb3_ac_family/cause"
 """The key in the ranks' store under which one says why it has failed."""
+STORE_SECONDS = 5
 _counts: ContextVar[bool | None] = ContextVar("counts", default=None)
 """Whether this rank's rows count, or None if it is not pooling."""
 
@@ -115,11 +117,16 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = "A rank has ended or cannot be reached. The last checkpoint is whole."
-        with suppress(RuntimeError):  # The store may have gone with it.
-            if (store := _store()).check([CAUSE]):
-                cause = store.get(CAUSE).decode()
-        raise RankError(cause) from error
+        causes = ["A rank has ended or cannot be reached. The last checkpoint is whole."]
+        (asking := Thread(target=_read_cause, args=(_store(), causes), daemon=True)).start()
+        asking.join(STORE_SECONDS)  # Over a link that has dropped, the store never answers.
+        raise RankError(causes[-1]) from error
+
+
+def _read_cause(store: dist.Store, causes: list[str]) -> None:
+    with suppress(RuntimeError):  # The store may have ended with the rank.
+        if store.check([CAUSE]):
+            causes.append(store.get(CAUSE).decode())
 
 
 def _store() -> dist.Store:

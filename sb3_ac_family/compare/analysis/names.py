@@ -46,7 +46,7 @@ def task_titles(tasks: Iterable[dict[str, Any]]) -> dict[str, str]:
 def _short_title(task: dict[str, Any]) -> str:
     arguments = ", ".join(f"{name}={value!r}" for name, value in task["env_kwargs"].items())
     env = f"{task['env']} ({arguments})" if arguments else task["env"]
-    return f"{env}, {task['n_timesteps']:,} steps"
+    return f"{env}, {task['n_timesteps']:,} steps" + (f", {task['curve']}" if "curve" in task else "")
 
 
 def _differing(mappings: list[dict[str, Any]]) -> list[str]:

@@ -11,6 +11,7 @@ from sb3_ac_family.compare.analysis import statistics
 from sb3_ac_family.compare.analysis.names import name_records
 from sb3_ac_family.compare.errors import ComparisonError
 from sb3_ac_family.compare.store import RunRecord, read_records
+from sb3_ac_family.compare.zoo_runs import read_zoo_runs, zoo_folders
 
 RESULT_COLUMNS = [
     *["algo", "env", "seed", "timesteps", "mean_return", "std_return", "train_seconds", "cpu_seconds"],
@@ -24,7 +25,7 @@ PAIR_COLUMNS = ["task", "algo", "other", "probability", "p_value"]
 
 
 def read_results(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """The finished runs of one or more output folders, with a row for each evaluation, as in `results.csv`."""
+    """The finished runs in `compare`'s or the zoo's folders, with a row for each evaluation, as in `results.csv`."""
     return to_frame(load(*folders))
 
 
@@ -74,10 +75,15 @@ def load(*folders: str | os.PathLike[str]) -> list[RunRecord]:
     if not folders:
         raise ComparisonError("Give at least one output folder of a comparison.")
     found: list[RunRecord] = []
-    for folder in folders:
-        if not (in_folder := read_records(Path(folder))):
-            raise ComparisonError(f"{folder} holds no runs. Give the output folder (-o) of `sb3-ac compare`.")
-        found += in_folder
+    of_the_zoo: list[Path] = []
+    for folder in map(Path, folders):
+        if stored := read_records(folder):
+            found += stored
+        elif runs := zoo_folders(folder):
+            of_the_zoo += runs
+        else:
+            raise ComparisonError(f"{folder} holds no runs. Give the zoo's log folder, or that of `sb3-ac compare`.")
+    found += read_zoo_runs(of_the_zoo)
     return sorted(name_records(found), key=lambda record: (record["task"], record["algo"], record["seed"]))
 
 

@@ -123,6 +123,6 @@ def _draw_task(by_steps: Axes, by_time: Axes, task: TaskCurves) -> None:
             axes.axhline(task.optimum, **OPTIMUM)
             axes.autoscale(axis="y")
     by_steps.set_xlim(left=0)
-    by_steps.set(xlabel="Steps", ylabel="Mean evaluation return")
+    by_steps.set(xlabel="Steps", ylabel="Mean return")
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set_xlabel(task.seconds_label)

@@ -85,7 +85,7 @@ def style_axes(axes: Axes) -> None:
 def scale_time(axes: Axes, seconds: Sequence[np.ndarray]) -> None:
     """A logarithmic axis where, on a linear one, the fastest algorithm's curve would be a sliver."""
     first, totals = min(one[0] for one in seconds), [one[-1] for one in seconds]
-    if first <= 0 or max(totals) <= 4 * min(totals):
+    if not (first > 0 and max(totals) > 4 * min(totals)):
         axes.set_xlim(left=0)
         return
     axes.set_xscale("log")

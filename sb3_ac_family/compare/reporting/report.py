@@ -25,7 +25,7 @@ from sb3_ac_family.compare.reporting.drawing import check_clock, styles_of, to_p
 from sb3_ac_family.compare.reporting.latex import summary_tex
 from sb3_ac_family.compare.reporting.panels import DESCRIPTIONS, draw_panels
 from sb3_ac_family.compare.reporting.sections import Section, Table, build_overview, build_sections
-from sb3_ac_family.compare.store import RunRecord
+from sb3_ac_family.compare.store import RunRecord, read_records
 from sb3_ac_family.files.atomic import atomic_write
 
 
@@ -38,14 +38,16 @@ def write_report(
     """Write `report.html` and the tables and figures beside it, and return the text of `summary.md`.
 
     Args:
-        folders: The output folders of one or more comparisons.
-        output: Where the files go. The default is the first of `folders`.
+        folders: The output folders of comparisons, or the zoo's log folders.
+        output: Where the files go. The default is the first of `folders`, or for the zoo's `logs`, `logs-report`.
         clock: `"wall"` or `"cpu"`, the seconds on the curves' time axis.
         reference_scores: As in `aggregate`.
     """
     check_clock(clock)
-    records, output = load(*folders), Path(output or folders[0])
+    records, output = load(*folders), output_for(folders[0], output)
     results, reference = to_frame(records), reference_for(output, reference_scores)
+    if clock == "cpu" and results["cpu_seconds"].isna().any():
+        raise ComparisonError("The zoo records no CPU time. Leave out --clock cpu.")
     aggregate, overview = _across_tasks(results, records, reference)
     scores = summarize(results)
     sections = overview + build_sections(records, results, scores)
@@ -77,6 +79,11 @@ def write_report(
         with atomic_write(output / name) as file:
             file.write(content)
     return summary
+
+
+def output_for(first: str | os.PathLike[str], output: str | os.PathLike[str] | None) -> Path:
+    """A folder of the zoo's is left as it is."""
+    return Path(output or (first if read_records(Path(first)) else f"{Path(first).resolve()}-report"))
 
 
 def reference_for(output: Path, reference_scores: ReferenceScores | None) -> Bounds | None:
@@ -165,5 +172,5 @@ def _enjoy_command(record: RunRecord) -> str:
     settings, log_folder = record["settings"], PurePosixPath(record["folder"]).parents[1]
     words = zoo_program("enjoy", record.get("users_module"), record["gym_packages"])
     words += ["--algo", settings["algo"], "--env", settings["task"]["env"]]
-    words += ["-f", str(log_folder), "--exp-id", str(record["seed"] + 1)]
+    words += ["-f", str(log_folder), "--exp-id", str(record.get("exp_id", record["seed"] + 1))]
     return shlex.join(words + (["--gym-packages", *record["gym_packages"]] if record["gym_packages"] else []))

@@ -14,6 +14,7 @@ from sb3_ac_family.compare.analysis.results import pairwise
 from sb3_ac_family.compare.analysis.statistics import CONFIDENCE, MIN_SEEDS
 from sb3_ac_family.compare.reporting.formatting import count, number
 from sb3_ac_family.compare.store import RunRecord
+from sb3_ac_family.compare.zoo_runs import TRAINING
 
 Table = list[list[str]]  # The first row is the header.
 
@@ -99,6 +100,9 @@ def verdict(scores: pd.DataFrame, pairs: pd.DataFrame, n_failures: int) -> str:
 
 def _method(record: RunRecord) -> str:
     task = record["settings"]["task"]
+    if "curve" in task:
+        episodes = "training episodes of its last tenth" if task["curve"] == TRAINING else "curve's last evaluation"
+        return f"A run's score is its mean return in the {episodes}. Times are the monitor's, and include evaluation."
     actions = "greedy" if task["deterministic"] else "sampled"
     method = f"A run's score is its mean return over {count(task['eval_episodes'], 'episode')}"
     method += f" with {actions} actions, at the end of the budget."
@@ -115,18 +119,18 @@ def _score_table(scores: pd.DataFrame) -> Table:
         return map(_with_interval, *(scores[name + end].map(number) for end in ("", "_low", "_high")))
 
     interval = " (95% interval)" if scores["mean_low"].notna().any() else ""
-    columns = {
+    columns: dict[str, Any] = {
         "Algorithm": scores["algo"],
         "Seeds": scores["seeds"].map(str),
         f"Mean{interval}": estimate("mean"),
         f"IQM{interval}": estimate("iqm"),
         "Range": scores["min"].map(number) + " to " + scores["max"].map(number),
-        "Exact mean": scores["exact_mean"].map(number).replace("nan", ""),
+        "Exact mean": scores["exact_mean"].map(number),
         "Steps/s": scores["steps_per_second"].map("{:,.0f}".format),
         "Steps/CPU s": scores["steps_per_cpu_second"].map("{:,.0f}".format),
     }
-    if scores["exact_mean"].isna().all():
-        del columns["Exact mean"]
+    columns = {name: ["" if cell == "nan" else cell for cell in cells] for name, cells in columns.items()}
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
@@ -153,7 +157,7 @@ def _notes(finished: list[RunRecord]) -> Iterator[str]:
                 f"{cut:,} of {task['eval_episodes'] * len(runs):,} final episodes were cut "
                 f"at the evaluation limit of {task['eval_max_steps']:,} steps."
             )
-        if unchanged := sum(not run["policy_changed"] for run in runs):
+        if unchanged := sum(not run.get("policy_changed", True) for run in runs):
             notes.append(f"In {count(unchanged, 'run')} the policy never changed: is the budget below one update?")
         for note in notes:
             algos_by_note[note].append(algo)
@@ -177,7 +181,7 @@ def _notes(finished: list[RunRecord]) -> Iterator[str]:
 
 def _episode_error(runs: list[RunRecord]) -> float | None:
     """The standard error that sampling the episodes adds to a score, if it exceeds that of the mean over seeds."""
-    if len(runs) < MIN_SEEDS or all("evaluation_seed" in run for run in runs):
+    if len(runs) < MIN_SEEDS or all("evaluation_seed" in run or "exp_id" in run for run in runs):
         return None
     means, deviations = ([run["evaluations"][name][-1] for run in runs] for name in ("mean_return", "std_return"))
     error = float(np.mean(deviations) / np.sqrt(runs[0]["settings"]["task"]["eval_episodes"]))
