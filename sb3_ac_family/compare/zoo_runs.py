@@ -17,8 +17,6 @@ from sb3_ac_family.compare.store import FORMAT_VERSION, RunRecord
 
 EVALUATION, TRAINING = "the zoo's evaluations", "training episodes"
 TRAINING_POINTS = 10
-SLACK = 1.01
-"""The zoo rounds its interval to a multiple of the envs, so one evaluation falls on slightly different steps."""
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, yaml.YAMLError)
 
 
@@ -115,7 +113,7 @@ def _evaluations(run: Path, budget: int) -> pd.DataFrame:
     if steps[-1] + np.diff(steps, prepend=0)[-1] <= budget:
         raise ValueError(f"unfinished, with its last evaluation at {steps[-1]:,} steps")
     curve = pd.DataFrame({"timesteps": steps, "mean_return": returns.mean(1), "std_return": returns.std(1)})
-    return curve[steps <= max(SLACK * budget, steps[0])]
+    return curve[steps <= max(budget, steps[0])]
 
 
 def _training(episodes: pd.DataFrame, model: Path, budget: int) -> pd.DataFrame:
@@ -142,10 +140,10 @@ def _latest(same_seed: list[RunRecord]) -> RunRecord:
 
 
 def _align(runs: list[RunRecord]) -> None:
-    """The points are those of the run with the fewest. Each run has there its latest score, so none is interpolated."""
+    """The points are those of the run with the fewest. Each run has there its nearest score, and none is interpolated."""
     steps = [run["evaluations"]["timesteps"].to_numpy() for run in runs]
     grid = min(steps, key=len)
     grid = np.unique(np.maximum(grid, max(own[0] for own in steps)))
     for run, own in zip(runs, steps, strict=True):
-        rows = np.searchsorted(own, SLACK * grid, side="right") - 1
+        rows = abs(own - grid[:, None]).argmin(1)
         run["evaluations"] = run["evaluations"].iloc[rows].assign(timesteps=grid).to_dict("list")
