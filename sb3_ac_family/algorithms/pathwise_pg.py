@@ -210,8 +210,7 @@ class PathwisePG(ReplayAlgorithm):
     def _follow_data(self, networks: Networks) -> None:
         self._terminates = self._terminates or any(ranks.each(replay.holds_termination(self.replay_buffer)))
         if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
-            if self.imitation is None:  # New units would move the actor.
-                self._follow_observations(networks)
+            self._follow_observations(networks)
             self._follow_values(networks)
 
     def _follow_observations(self, networks: Networks) -> None:
@@ -222,12 +221,14 @@ class PathwisePG(ReplayAlgorithm):
         if count >= min(max(self._observed_steps, 1), UNITS_ROWS):
             self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, ranks.share(count))
             observations = normalizer.normalize_obs(observations) if normalizer else observations
-            self.policy.follow_observations(networks.actor.own(ranks.joined(observations)))
+            observations = networks.actor.own(ranks.joined(observations))
+            self.policy.follow_observations(observations, keeps_actor=self.imitation is not None)
 
     def _follow_values(self, networks: Networks) -> None:
         """Q is centred only if the first rewards lie very far from 0. Starting high draws the actor to its errors."""
         buffer = self.replay_buffer
-        self._extreme_rewards = with_extremes(recurred(self._extreme_rewards), buffer.rewards[: buffer.size()].ravel())
+        own = with_extremes(recurred(self._extreme_rewards), buffer.rewards[: buffer.size()].ravel())
+        self._extreme_rewards = with_extremes((), ranks.joined(np.array(own)))
         batch, shift = self.sample(ranks.share(4 * self.batch_size)), 0.0
         y, Q = self._targets(networks, batch), networks.critic((batch.observations, batch.actions))
         y, Q, rewards, discounts = ranks.joined((y, Q, batch.rewards, precise(batch.discounts)))
@@ -246,18 +247,22 @@ class PathwisePG(ReplayAlgorithm):
         return reward_bounds(() if getattr(self._vec_normalize_env, "norm_reward", False) else self._extreme_rewards)
 
     def _take_units(self, inputs: Any) -> None:
+        if len(self.policy.actor_parameters()) < len(list(self.actor.parameters())):
+            raise ValueError(
+                "imitate needs share_features_extractor=False here, since the critics would move the actor"
+            )
         self.policy.follow_observations(self.policy.networks().actor.own(inputs))
 
     def _take_spread(self, std: np.ndarray, outputs: np.ndarray) -> None:
         self.actor.set_std(std)
 
     def _start_from(self, steps: Steps, on_pass: Callable[[], Any]) -> None:
-        """Without rewards, the critics have their updates when `learn` starts."""
+        """Without rewards, or the infos that the buffer wants, the critics have their updates when `learn` starts."""
         self.policy.networks().follow(self.policy.actor_pairs, 1.0)
         self._actor_starts = self._n_updates + CRITIC_UPDATES
-        if not np.isnan(steps.rewards[0]):
+        if not (np.isnan(steps.rewards[0]) or self._reads_infos()):
             add_episodes(self.replay_buffer, steps)
-            while self._n_updates < self._actor_starts:
+            while self._n_updates < self._actor_starts and replay.can_sample(self.replay_buffer):
                 self._updates(UNITS_INTERVAL, self.batch_size)
                 on_pass()
 

@@ -140,7 +140,7 @@ def _latest(same_seed: list[RunRecord]) -> RunRecord:
 
 
 def _align(runs: list[RunRecord]) -> None:
-    """The points are those of the run with the fewest. Each run has there its nearest score, and none is interpolated."""
+    """The points are those of the run with the fewest. Each run gives its nearest score, not an interpolation."""
     steps = [run["evaluations"]["timesteps"].to_numpy() for run in runs]
     grid = min(steps, key=len)
     grid = np.unique(np.maximum(grid, max(own[0] for own in steps)))

@@ -108,7 +108,7 @@ class Diagnosis(PlainData):
 
     def warn(self, model: Model) -> None:
         """Once for each fact."""
-        for fact, advice in self._doubts(model) if self.n_steps >= FEWEST_STEPS else ():
+        for fact, advice in self._doubts(model) if self.n_steps * model.n_ranks >= FEWEST_STEPS else ():
             if fact not in self.told:
                 self.told.append(fact)
                 warnings.warn(f"{type(model).__name__} may not have learned: {fact}. {advice}", stacklevel=4)

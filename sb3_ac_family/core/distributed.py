@@ -66,7 +66,10 @@ def _take_first_weights(model: Model) -> None:
     def portable(value: Any) -> Any:
         return value.detach().to("cpu", copy=True) if isinstance(value, th.Tensor) else value
 
+    seen_masks = getattr(model.policy, "seen_masks", None)
     model.set_parameters(ranks.from_first(None if model.rank else map_arrays(portable, model.get_parameters())))
+    if seen_masks:  # They go with the weights, and are of this rank's own env.
+        model.policy.seen_masks = seen_masks
 
 
 def agree(model: Model, goes_on: bool) -> bool:
@@ -76,18 +79,21 @@ def agree(model: Model, goes_on: bool) -> bool:
     tensors, checksum = chain(model.policy.parameters(), model.policy.buffers()), 0
     for tensor in tensors:
         checksum = zlib.crc32(np.ascontiguousarray(to_numpy(tensor)), checksum)  # type: ignore[arg-type]
-    news = (None if goes_on else model.num_timesteps, checksum, model._unshared)
-    stops, checksums, episodes = zip(*ranks.gathered(news), strict=True)
+    news = (goes_on, model.num_timesteps, checksum, model._unshared)
+    all_go_on, steps, checksums, episodes = zip(*ranks.gathered(news), strict=True)
+    if all(all_go_on) and len(set(steps)) > 1:
+        raise ValueError(
+            f"The ranks' rollouts end at the steps {steps}. Evaluate on another env than the training one."
+        )
     model._unshared = None
     for count, infos in filter(None, chain(*zip_longest(*episodes))):  # In turns, so that the latest are of all ranks.
         model._count_episodes(count, infos)
     model._unshared = []
     if len(set(checksums)) > 1:  # A batch norm has seen other rows, or another kind of CPU has rounded otherwise.
         _take_first_weights(model)
-    if stopped_at := [steps for steps in stops if steps is not None]:
-        # The others have gone further, so no rank can finish this rollout later.
-        model.num_timesteps, model._last_obs, model.collector.pending = min(stopped_at), None, None
-    return not stopped_at
+    if not all(all_go_on):  # The others have gone further, so no rank can finish this rollout later.
+        model.num_timesteps, model._last_obs, model.collector.pending = min(steps), None, None
+    return all(all_go_on)
 
 
 def without_writers(callback: Any) -> Any:

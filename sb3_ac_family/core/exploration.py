@@ -4,11 +4,13 @@ The bonus leads a policy to new states for as long as the rewards give it nothin
 of the policy gradient, so no reward, value or logged return holds any of it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
 
 from sb3_ac_family.core.schedules import DefaultSchedule
+from sb3_ac_family.core.self_play import self_play_envs
 from sb3_ac_family.declarations import auto
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.maths import ranks
@@ -27,16 +29,23 @@ MOST_FEATURES = 4096
 """A policy that reads more features gets no bonus, which would cost more than its update."""
 
 
-def _unless_by_the_book(text: str, schedule: DefaultSchedule) -> Any:
+def _unless_by_the_book(text: str, choose: Callable[[Model], DefaultSchedule]) -> Any:
     """A user who asks for plain SGD wants the textbook's step."""
     return auto(
         f"{text}, or 0 with SGD",
-        lambda model: 0.0 if model.policy_kwargs.get("optimizer_class") is th.optim.SGD else schedule,
+        lambda model: 0.0 if model.policy_kwargs.get("optimizer_class") is th.optim.SGD else choose(model),
     )
 
 
-FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run", DefaultSchedule(0.7, 0.05, 1.0))
-FADING_NOVELTY = _unless_by_the_book("from 2 to 0 over three quarters of the run", DefaultSchedule(2.0, 0.0, 0.75))
+def _floor(model: Model) -> DefaultSchedule:
+    """A policy that is sure of its moves leaves positions unseen, to which an opponent can lead it."""
+    return DefaultSchedule(0.7, 0.3 if model.env and self_play_envs(model.env) else 0.05, 1.0)
+
+
+FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run, or to 0.3 in self-play", _floor)
+FADING_NOVELTY = _unless_by_the_book(
+    "from 2 to 0 over three quarters of the run", lambda _: DefaultSchedule(2.0, 0.0, 0.75)
+)
 
 
 def note_signals(model: Model) -> None:

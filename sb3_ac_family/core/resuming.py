@@ -1,5 +1,6 @@
 """What a file holds so that a run goes on exactly as it would have, in an env that is in the same state."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -72,6 +73,8 @@ def global_generators_resumed(model: Model, is_continuing: bool) -> Iterator[Non
     elif model.seed is not None:
         set_random_seed(int(model.rng.integers(2**31)))
     elif not is_continuing:  # Loading draws nothing, so two models from one file would otherwise explore alike.
+        if model.n_ranks > 1:  # The script may have given the global generators one seed on all ranks.
+            set_random_seed(secrets.randbits(31))
         model.rng = own_generator(None)
     yield
     model._global_draws = None if model.seed is None else global_draws(model.device)

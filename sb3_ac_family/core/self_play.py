@@ -92,10 +92,13 @@ def playing_itself(model: Model) -> Iterator[None]:
             game.change_league(None)
 
 
+def self_play_envs(env: VecEnv) -> list[gym.Env]:
+    return [own for own in members_of(env) if isinstance(own.unwrapped, TurnBasedEnv) and own.unwrapped.wants_self_play]
+
+
 def games_without_opponent(env: VecEnv) -> list[TurnBasedEnv]:
     """Refuses those that self-play cannot serve."""
-    layers, members = list(layers_of(env)), members_of(env)
-    members = [own for own in members if isinstance(own.unwrapped, TurnBasedEnv) and own.unwrapped.wants_self_play]
+    layers, members = list(layers_of(env)), self_play_envs(env)
     if _is_remote_game(layers[-1]):
         raise ValueError("Self-play needs its games in this process. Give a list of games, or give each an opponent.")
     wrappers = [*layers[:-1], *(wrapper for member in members for wrapper in _wrappers_of(member))] if members else []

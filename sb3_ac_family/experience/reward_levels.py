@@ -19,7 +19,7 @@ from sb3_ac_family.nets.value_units import ValueUnit
 def needs_centring(model: Model) -> bool:
     """Whether the policy's first rewards lie far from 0, or later ones far from those before them."""
     rollout, policy = model.trajectory, model.policy
-    if not policy.standardize or rollout.edited or not model.value_of(model.lr_schedule):
+    if not policy.standardize or ranks.total(bool(rollout.edited)) or not model.value_of(model.lr_schedule):
         return False
     rewards, terminated = ranks.joined(rollout.rows((rollout.rewards, rollout.terminated)))
     are_first = policy.needs_first_units or (model.imitation and policy.needs_value_unit)

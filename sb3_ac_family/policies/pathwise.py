@@ -14,7 +14,7 @@ from torch import nn
 from sb3_ac_family import checks
 from sb3_ac_family.maths.pathwise import LOG_STD_RANGE, Actions
 from sb3_ac_family.nets.backend import Plan
-from sb3_ac_family.nets.units import Standardized
+from sb3_ac_family.nets.units import Standardized, first_standardized
 from sb3_ac_family.nets.value_units import ValueUnit
 from sb3_ac_family.policies.base import NetworkPolicy, ReadsObservations, add_layer_norm
 from sb3_ac_family.spaces.observations import Observations, zeros
@@ -236,11 +236,16 @@ class MlpPolicy(NetworkPolicy, td3.TD3Policy):
         shared = {target for target, _ in self.critic_pairs()}
         return [pair for pair in _pairs(self.actor_target, self.actor) if pair[0] not in shared]
 
-    def follow_observations(self, observations: Observations) -> None:
-        """Average a batch into the statistics of each network."""
+    def follow_observations(self, observations: Observations, keeps_actor: bool = False) -> None:
+        """Average a batch into the statistics of each network. The actor's first layer may be rescaled to suit."""
+        readers = {}
+        for actor in (self.actor, self.actor_target) if keeps_actor else ():
+            if units := first_standardized(actor):
+                layers = (own for own in actor.modules() if isinstance(own, nn.Linear) and own not in units.modules())
+                readers[units] = [next(layers)]
         for module in self.modules():
             if isinstance(module, Standardized):
-                module.observe(observations, damps_sparse=self.damp_sparse)
+                module.observe(observations, readers.get(module, ()), damps_sparse=self.damp_sparse)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = (

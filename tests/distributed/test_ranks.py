@@ -210,6 +210,30 @@ def test_ranks_that_would_differ_are_refused(make, message):
     assert all(message in str(error) for error in on_ranks(lambda rank: make(rank).learn(16)))
 
 
+def test_an_evaluation_on_the_training_env_is_refused():
+    def learned(_):
+        model = NPG("MlpPolicy", "CartPole-v1", n_steps=64, distributed=True)
+        model.learn(1000, EvalCallback(model.get_env(), eval_freq=40, n_eval_episodes=1))
+
+    assert all("another env than the training one" in str(error) for error in on_ranks(learned))
+
+
+def test_loaded_models_play_apart_whatever_the_script_has_seeded_or_edits(tmp_path):
+    NPG("MlpPolicy", Weather(), n_steps=32, distributed=True).save(tmp_path / "model")
+
+    class Edits(SameActions):
+        def _on_rollout_end(self):
+            self.model.rollout_buffer.advantages = self.model.rollout_buffer.advantages + self.model.rank
+
+    def learned(_):
+        model = NPG.load(tmp_path / "model", Weather()).learn(64, Edits())
+        return model.trajectory.choices, weights(model)
+
+    (first, own), (second, other) = results(learned)
+    assert not np.isin(first, second).any()
+    np.testing.assert_array_equal(own, other)
+
+
 @pytest.mark.parametrize("kind", [A3C, TDLambdaActorCritic, MCControl])
 def test_the_other_classes_refuse(kind):
     with pytest.raises(ValueError, match=f"{kind.__name__} takes no distributed=True"):

@@ -126,6 +126,25 @@ def test_without_rewards_pathwise_takes_no_random_step_and_its_critics_learn_fir
     assert not th.equal(model.learn(100, reset_num_timesteps=False).actor.mu[-1].weight, before)
 
 
+def test_pathwise_comes_to_read_an_input_that_the_log_held_still():
+    log = plant_log()[["episode", "observation"]]
+    log["observation"] = [np.float32([one[0], 310]) for one in log["observation"]]
+    log["action"] = [controller(one).clip(0, 50_000) for one in log["observation"]]
+    model = PathwisePG("MlpPolicy", plant(lambda one, _: one[1] - 310), gamma=0.0, seed=0).imitate(log)
+    before = model.predict(readings := np.float32([[300, 290], [300, 330]]), deterministic=True)[0]
+    np.testing.assert_allclose(model.learn(440).predict(readings, deterministic=True)[0], before, atol=300)
+    assert np.diff(to_numpy(model.critic(th.as_tensor(readings), th.zeros(2, 1))[0]).ravel()) > 20
+
+
+def test_pathwise_refuses_an_extractor_that_its_critics_would_move():
+    options = {"share_features_extractor": True}
+    model = PathwisePG(
+        "MultiInputPolicy", Sampled(spaces.Dict(jobs=spaces.Sequence(KELVIN)), WATTS), policy_kwargs=options
+    )
+    with pytest.raises(ValueError, match="share_features_extractor=False"):
+        model.imitate(lambda _: [0], 100)
+
+
 def test_values_are_exact_with_ends_cuts_and_absent_agents():
     model = NPG("MlpPolicy", Shifts(), gamma=0.5, seed=0).imitate(lambda _: 1, env_steps=600)
     np.testing.assert_allclose(to_numpy(model.policy.predict_values(th.arange(5))).ravel(), VALUES, atol=0.4)
