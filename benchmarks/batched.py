@@ -90,7 +90,8 @@ def pong() -> None:
     ours = NPG("CnnPolicy", gym.make_vec("ALE/Pong-v5", 16), seed=SEEDS[0], device=DEVICE)
     settings = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "learning_rate": 2.5e-4, "clip_range": 0.1}
     peer = PPO("CnnPolicy", GymVecEnv(gym.make_vec("ALE/Pong-v5", 16)), ent_coef=0.01, device=DEVICE, **settings)
-    rates = [training(model, 2048 if DEVICE == "cpu" else 20_480, time.perf_counter)() for model in (ours, peer)]
+    steps, clock = (2048, time.process_time) if DEVICE == "cpu" else (20_480, time.perf_counter)
+    rates = [training(model.learn(1), steps, clock)() for model in (ours, peer)]
     print(f"NPG / PPO, Pong on {DEVICE}: {rates[0]:,.0f} against {rates[1]:,.0f} steps/s")
     if DEVICE != "cpu":
         ours.set_logger(configure("out/pong", ["csv"]))

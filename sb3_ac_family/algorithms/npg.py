@@ -103,7 +103,9 @@ class NPG(PolicyGradientAlgorithm):
     )
     step_size: PositiveRate | None = setting(default=None, doc="A fixed α, or a schedule, in place of `target_kl`.")
     momentum: Fraction = setting(
-        default=auto("0.5 with real actions and 1,024 rows or more, else 0", lambda model: model._default_momentum()),
+        default=auto(
+            "0.5 with over 3 real actions and from 1,024 rows, else 0", lambda model: model._default_momentum()
+        ),
         doc="The share of the last direction that is added to F⁻¹g.",
     )
     cg_damping: NonNegative = setting(
@@ -189,8 +191,8 @@ class NPG(PolicyGradientAlgorithm):
         return n_real_actions(getattr(self, "action_space", None))
 
     def _default_momentum(self) -> float:
-        """It carries the noise of a small rollout, or of a small damping, too far."""
-        return 0.5 if self._n_real_actions and self._rows_per_update() >= 1024 else 0.0
+        """Many actions make a gradient noisy. With few, or with a small rollout, momentum overshoots."""
+        return 0.5 if self._n_real_actions > FEW_ACTIONS and self._rows_per_update() >= 1024 else 0.0
 
     def _default_lambda(self) -> float:
         """Each further action adds noise to the later rewards, so λ falls and the critic replaces more of them."""
