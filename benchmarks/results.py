@@ -45,8 +45,7 @@ GROUPS = (
         ours="--algos pathwise_pg",
         goal=-200,
         remark="The entries of DDPG and TD3 act at random for 10,000 steps and then train networks of 400×300, and "
-        'SAC\'s has 256×256. The "small" rows have the networks, batches, discount and warm-up of `PathwisePG`, so '
-        "their gap to an entry comes from settings, and their gap to `PathwisePG` from code and method.",
+        'SAC\'s has 256×256. The "small" rows have 64×64 networks, batches of 128 and 1,000 random steps.',
     ),
     Group(
         "tables",

@@ -14,4 +14,4 @@ MountainCarContinuous-v0:
 
 LunarLanderContinuous-v3:
   policy: MlpPolicy
-  n_timesteps: 50000
+  n_timesteps: 200000
