@@ -201,9 +201,8 @@ class StepInfos:
 
 
 def finished_episodes(totals: Totals, start_time: float, most: int) -> Infos:
-    columns = on_host(namespace(totals.returns).stack([like(column * 1.0, totals.returns) for column in totals]))
-    reported, returns, lengths, successes = columns[:, columns[0].nonzero()[0][-most:]]
-    return _as_monitor((reported, returns, lengths.astype(int), successes), start_time)
+    (ended,) = namespace(totals.reported).where(totals.reported)
+    return _as_monitor(take(tuple(totals), ended[-most:]), start_time)
 
 
 def _as_monitor(totals: tuple, start_time: float) -> list[dict[str, Any]]:

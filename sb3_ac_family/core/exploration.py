@@ -19,6 +19,8 @@ from sb3_ac_family.maths.novelty import count_signals, novelty_advantages
 from sb3_ac_family.policies.base import ReadsObservations
 from sb3_ac_family.spaces.observations import Observations
 
+FLOOR, SELF_PLAY_FLOOR = DefaultSchedule(0.7, 0.05, 1.0), DefaultSchedule(0.7, 0.3, 1.0)
+NOVELTY = DefaultSchedule(2.0, 0.0, 0.75)
 ENOUGH_SIGNALS = 100
 """The bonus falls to 0 over so many steps whose rewards tell something."""
 DENSE_SHARE = 0.02
@@ -39,13 +41,11 @@ def _unless_by_the_book(text: str, choose: Callable[[Model], DefaultSchedule]) -
 
 def _floor(model: Model) -> DefaultSchedule:
     """A policy that is sure of its moves leaves positions unseen, to which an opponent can lead it."""
-    return DefaultSchedule(0.7, 0.3 if model.env and self_play_envs(model.env) else 0.05, 1.0)
+    return SELF_PLAY_FLOOR if model.env and self_play_envs(model.env) else FLOOR
 
 
 FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run, or to 0.3 in self-play", _floor)
-FADING_NOVELTY = _unless_by_the_book(
-    "from 2 to 0 over three quarters of the run", lambda _: DefaultSchedule(2.0, 0.0, 0.75)
-)
+FADING_NOVELTY = _unless_by_the_book("from 2 to 0 over three quarters of the run", lambda _: NOVELTY)
 
 
 def note_signals(model: Model) -> None:
