@@ -201,8 +201,11 @@ class StepInfos:
 
 
 def finished_episodes(totals: Totals, start_time: float, most: int) -> Infos:
-    (ended,) = namespace(totals.reported).where(totals.reported)
-    return _as_monitor(take(tuple(totals), ended[-most:]), start_time)
+    whole = [column * 1 for column in (totals.reported, totals.lengths, totals.successes)]
+    columns = on_host(namespace(totals.returns).stack(whole))  # Each transfer makes the host wait.
+    ended = columns[0].nonzero()[0][-most:]
+    reported, lengths, successes = columns[:, ended]
+    return _as_monitor((reported, take(totals.returns, ended), lengths, successes), start_time)
 
 
 def _as_monitor(totals: tuple, start_time: float) -> list[dict[str, Any]]:

@@ -29,10 +29,10 @@ def conjugate_gradient(
     if not 0 < scale < math.inf:
         return x
     residual, direction = b / scale, xp.zeros_like(b)
-    alignment, steepest = 1.0, 0.0
+    alignment, steepest, squared = 1.0, 0.0, dot(residual, residual)
     for _ in range(max_steps):
         guess = residual if precondition is None else precondition(residual)
-        alignment, previous = dot(residual, guess), alignment
+        alignment, previous = squared if precondition is None else dot(residual, guess), alignment
         direction = guess + alignment / previous * direction
         image = precise(product(direction))
         curvature, length = dot(direction, image), dot(direction, direction)
@@ -41,6 +41,6 @@ def conjugate_gradient(
         steepest = max(steepest, curvature / length)
         x += alignment / curvature * direction
         residual = residual - alignment / curvature * image
-        if norm(residual) <= max(tolerance, slack * norm(x)):
+        if math.sqrt(squared := dot(residual, residual)) <= max(tolerance, slack * norm(x)):
             break
     return x * scale

@@ -1,5 +1,6 @@
 """Errors, kills and Ctrl-C reach the caller, and leave no process behind."""
 
+import copyreg
 import gc
 import multiprocessing
 import os
@@ -35,7 +36,8 @@ def raises(error):
     ],
     ids=["exception", "unpicklable exception", "killed"],
 )
-def test_a_failed_worker_reaches_the_caller_and_ends_the_others(fail, kind, message):
+def test_a_failed_worker_reaches_the_caller_and_ends_the_others(fail, kind, message, monkeypatch):
+    monkeypatch.delitem(copyreg.dispatch_table, AwkwardError, raising=False)  # Importing Dask makes it picklable.
     children = set(multiprocessing.active_children())
     env = make_envs([lambda: Probe(reward=lambda *_: time.sleep(600)), lambda: Probe(reward=fail)])
     with pytest.raises(kind, match=message):
