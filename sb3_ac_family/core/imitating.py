@@ -106,8 +106,9 @@ class ImitatingAlgorithm(FamilyAlgorithm):
         )
         wrong_share, errors = likelihood.errors(*judged)
         if wrong_share is not None:  # A teacher without noise leaves nothing else to be tried. The greedy choices stay.
+            factor = likelihood.softening(judged[0])
             for parameter in policy.action_net.parameters():
-                parameter.detach()[: likelihood.n_logits] *= likelihood.softening(judged[0])
+                parameter.detach()[: likelihood.n_logits] *= factor
         if errors.size:
             self._take_spread(np.maximum(errors, LEAST_STD), judged[0])
         error = float(np.sqrt(np.mean(errors**2))) if errors.size else None

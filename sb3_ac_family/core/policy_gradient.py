@@ -73,7 +73,9 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
     earlier_defaults: ClassVar[dict[str, Any]] = {
         "actor_rate_factor": 1.0, "entropy_floor": 0.0, "std_floor": 0.0, "novelty_coef": 0.0
     }  # fmt: skip
-    after_imitation: ClassVar[dict[str, Any]] = earlier_defaults | {"actor_rate_factor": 0.03}
+    after_imitation: ClassVar[dict[str, Any]] = {
+        "actor_rate_factor": 0.03, "entropy_floor": 0.0, "std_floor": 0.0, "novelty_coef": 0.0
+    }  # fmt: skip
 
     learning_rate: Rate = setting(default=1e-3, doc="Of the actor and the critic.")  # type: ignore[assignment]
     actor_rate_factor: NonNegative = setting(default=1.0, doc="The actor's rate, as a multiple of `learning_rate`.")

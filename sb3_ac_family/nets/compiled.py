@@ -22,6 +22,12 @@ class KernelNetwork(Network):
     def own(self, batch: Any) -> Any:
         return map_arrays(to_numpy, batch)
 
+    def chunk_rows(self, inputs: Any) -> int:
+        return min(CHUNK_ROWS, self.most_rows)
+
+    def compute(self, inputs: Any) -> np.ndarray:
+        return self.differentiate(inputs).outputs
+
     def map_spans(self, function: Callable[[slice], Any], spans: list[slice]) -> Iterable[Any]:
         """Threads are worth their start only on much work, and hold each chunk's result until all are done."""
         is_worth_threads = spans[-1].start * self.size >= THREADS_WORK and len(spans) * self.size <= CHUNK_FEATURES
@@ -36,12 +42,9 @@ class CompiledNetwork(KernelNetwork):
         super().__init__([parameter for head in heads for parameter in head.parameters])
         self.features, self.heads = features, heads
 
-    def chunk_rows(self, inputs: Any) -> int:
-        return min(CHUNK_ROWS, self.most_rows)
-
     def compute(self, inputs: Any) -> np.ndarray:
         if len(self.heads) > 1:
-            return self.differentiate(inputs).outputs
+            return super().compute(inputs)
         return self.heads[0].forward(self.features(inputs))[0]
 
     def differentiate(self, inputs: Any) -> "HeadLinearization | JointLinearization":

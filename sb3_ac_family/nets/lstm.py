@@ -105,12 +105,6 @@ class CompiledLstmNetwork(KernelNetwork):
         super().__init__([*memory.lstm.all_weights[0], *head.parameters])
         self.recurrence = CompiledRecurrence(features, memory, head)
 
-    def chunk_rows(self, inputs: Any) -> int:
-        return min(CHUNK_ROWS, self.most_rows)
-
-    def compute(self, inputs: PolicyInputs) -> np.ndarray:
-        return self.differentiate(inputs).outputs
-
     def differentiate(self, inputs: PolicyInputs) -> "LstmLinearization":
         return LstmLinearization(self, inputs)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ac_family.nets.columns import Columns
-from sb3_ac_family.nets.compiled import CHUNK_ROWS, KernelNetwork
+from sb3_ac_family.nets.compiled import KernelNetwork
 from sb3_ac_family.nets.layers import Layer, Layers
 from sb3_ac_family.nets.network import Linearization
 from sb3_ac_family.nets.sets import Pooling
@@ -20,12 +20,6 @@ class PooledNetwork(KernelNetwork):
     def __init__(self, features: Columns, entity_layers: list[Layers], head: Layers) -> None:
         super().__init__([parameter for layers in (*entity_layers, head) for parameter in layers.parameters])
         self.features, self.entity_layers, self.head = features, entity_layers, head
-
-    def chunk_rows(self, inputs: Any) -> int:
-        return min(CHUNK_ROWS, self.most_rows)
-
-    def compute(self, inputs: Any) -> np.ndarray:
-        return self.differentiate(inputs).outputs
 
     def differentiate(self, inputs: Any) -> "PooledLinearization":
         return PooledLinearization(self, inputs)
