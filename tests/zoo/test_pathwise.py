@@ -43,7 +43,7 @@ def test_optimize(run, capsys):
     run(train, "-optimize", "--n-trials", "2", "--n-evaluations", "1", "--no-optim-plots", *QUICK)
     output = capsys.readouterr().out
     assert "Number of finished trials:  2" in output
-    assert "target_update_interval" in output.split("Best trial")[1]
+    assert "pessimism" in output.split("Best trial")[1]
 
 
 def test_every_entry_holds_settings_that_the_constructor_takes():
