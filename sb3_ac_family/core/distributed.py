@@ -1,9 +1,11 @@
 """`distributed=True`: what keeps the ranks of a run in step between updates. `maths.ranks` serves within those."""
 
 import atexit
+import os
+import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import chain, zip_longest
 from typing import Any
@@ -32,7 +34,8 @@ def together(model: Model, budget: float) -> Iterator[None]:
         yield
         return
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if th.cuda.is_available() else "gloo", timeout=LONGEST_WAIT)
+        with _threads_that_wait_their_turn():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if th.cuda.is_available() else "gloo", timeout=LONGEST_WAIT)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     try:
         _require_alike(model, budget)
@@ -48,6 +51,20 @@ def together(model: Model, budget: float) -> Iterator[None]:
         raise
     finally:
         model._unshared = None
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """Threads that start within the block get Linux's batch policy, so that waking up preempts no other.
+
+    With a rank on every core, gloo's threads otherwise hold each other up, and a collective takes five times as long.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # A sandbox may forbid it.
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _require_alike(model: Model, budget: float) -> None:

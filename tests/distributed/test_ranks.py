@@ -152,6 +152,17 @@ def test_they_learn_and_the_file_goes_on_with_any_number(tmp_path):
     assert results(continued, 4) == [(512, 22_528)] * 4
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="The batch policy is Linux's")
+def test_only_gloos_threads_get_the_batch_policy():
+    def policies(rank):
+        NPG("MlpPolicy", "CartPole-v1", n_steps=8, distributed=True).learn(16)
+        return os.sched_getscheduler(0), {os.sched_getscheduler(int(name)) for name in os.listdir("/proc/self/task")}
+
+    for own, of_all_threads in results(policies):
+        assert own == os.SCHED_OTHER
+        assert os.SCHED_BATCH in of_all_threads
+
+
 def test_a_batch_norms_statistics_are_those_of_rank_0():
     class Normed(th.nn.BatchNorm1d):
         def __init__(self):
