@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from torch import nn
 
-from sb3_ac_family.checks import Count, Flag, NonNegative, PositiveFraction, Rate, number
+from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, PositiveFraction, Rate, number
 from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.replay import ReplayAlgorithm
@@ -62,9 +62,12 @@ class PathwisePG(ReplayAlgorithm):
 
     bytes_per_weight: ClassVar = 14  # Half of the weights are targets, which no optimiser steps.
     policy_aliases: ClassVar = {"MlpPolicy": MlpPolicy, "CnnPolicy": CnnPolicy, "MultiInputPolicy": MultiInputPolicy}
-    earlier_defaults: ClassVar = {"target_entropy": None, "pessimism": 1.0, "policy_delay": 1, "recent_fraction": 1.0}
+    earlier_defaults: ClassVar = {
+        "target_entropy": None, "pessimism": 1.0, "policy_delay": 1, "recent_fraction": 1.0, "noise_persistence": 0.0,
+    }  # fmt: skip
     after_imitation: ClassVar = {
         "learning_starts": 256, "learning_rate": 3e-4, "actor_tau": 1e-3, "proximal_coef": 10.0, "target_entropy": None,
+        "noise_persistence": 0.0,
     }  # fmt: skip
     default_timesteps = 50_000
     default_steps_per_env = 1000
@@ -94,6 +97,10 @@ class PathwisePG(ReplayAlgorithm):
         default=auto("that of σ = 0.15 in each action", _target_entropy),
         doc="What a stochastic actor's entropy is held at, on a scale of −1 to 1. None gives it no bonus.",
     )
+    noise_persistence: Fraction = setting(
+        default=auto("0.8, or 0 with over 3 actions", lambda model: 0.8 if flatdim(model.action_space) <= 3 else 0.0),
+        doc="While a stochastic actor explores, the chance that an action keeps its ε for another step.",
+    )
     noise_std: Rate = setting(
         default=auto("0, or 0.1 for a deterministic actor", lambda model: 0.0 if model.stochastic_actor else 0.1),
         doc="Added exploration noise without `action_noise`, as a share of half of each action's range.",
@@ -117,7 +124,10 @@ class PathwisePG(ReplayAlgorithm):
     critic_target: ClassVar[Any] = property(attrgetter("policy.critic_target"))
 
     def explore(self, observations: Observations) -> np.ndarray:
-        actions = to_numpy(self._actions(self.policy.networks(checked=False).actor.evaluate(observations)).values)
+        outputs, noise = to_numpy(self.policy.networks(checked=False).actor.evaluate(observations)), None
+        if self.stochastic_actor:
+            noise = self.held(self._noise(outputs), self.noise_persistence)
+        actions = Actions(outputs, noise).values
         if self.action_noise is not None or not (std := self.value_of(self.noise_std)):
             return actions
         return actions + self.rng.normal(0, std, actions.shape)
@@ -179,11 +189,10 @@ class PathwisePG(ReplayAlgorithm):
         return temperature
 
     def _actions(self, outputs: Array) -> Actions:
-        if not self.stochastic_actor:
-            return Actions(outputs, None)
-        return Actions(
-            outputs, like(self.rng.standard_normal((len(outputs), outputs.shape[1] // 2), np.float32), outputs)
-        )
+        return Actions(outputs, like(self._noise(outputs), outputs) if self.stochastic_actor else None)
+
+    def _noise(self, outputs: Array) -> np.ndarray:
+        return self.rng.standard_normal((len(outputs), outputs.shape[1] // 2), np.float32)
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         self._update_learning_rate([self.actor.optimizer, self.critic.optimizer])

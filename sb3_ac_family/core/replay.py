@@ -59,10 +59,14 @@ def _gradient_steps(model: Any) -> int:
 
 
 def _n_steps(model: Any) -> int:
-    """The noise of each later action adds to a return, so returns are shorter where there are many."""
-    if model.replay_buffer_class or model.optimize_memory_usage:
+    """The noise of each later action adds to a return, so returns are shorter where there are many.
+
+    A single action is learned so fast that the actions after a stored one are soon those of another policy.
+    """
+    size = spaces.flatdim(model.action_space)
+    if model.replay_buffer_class or model.optimize_memory_usage or size == 1:
         return 1
-    return min(max(round(16 / spaces.flatdim(model.action_space)), 1), 5)
+    return min(max(round(16 / size), 1), 5)
 
 
 class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
@@ -87,7 +91,7 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         doc="After each rollout. -1 means one for each transition collected.",
     )
     n_steps: Count = setting(
-        default=auto("16 / the number of actions, from 1 to 5", _n_steps),
+        default=auto("1 for one action, else 16 / their number, from 1 to 5", _n_steps),
         fixed=True,
         doc="Rewards summed before the target of a recent transition bootstraps.",
     )
@@ -109,7 +113,7 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     _normalization: Normalization | None = state(None, copied=False)
     _terminates: bool = state(False, saved=True)
     """Whether the buffer has been seen to hold an episode that terminated."""
-    _held_actions: np.ndarray | None = state(None, resumed=True)
+    _held_draws: np.ndarray | None = state(None, resumed=True)
     _queues: TransitionQueues | None = state(None, resumed=True)
 
     @abstractmethod
@@ -338,11 +342,14 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         Two or three are held for less.
         """
         size = spaces.flatdim(self.action_space)
-        actions = self.rng.uniform(-1, 1, (n_envs, size)) * min(2 / size, 1) ** 0.5
-        if self._held_actions is not None and self._held_actions.shape == actions.shape:
-            actions = np.where(self.rng.random(actions.shape) < size**2 / 10, actions, self._held_actions)
-        self._held_actions = actions
-        return actions
+        return self.held(self.rng.uniform(-1, 1, (n_envs, size)) * min(2 / size, 1) ** 0.5, 1 - size**2 / 10)
+
+    def held(self, draws: np.ndarray, chance: float) -> np.ndarray:
+        """Random numbers for a step, each of which is the last step's by that chance."""
+        if chance > 0 and self._held_draws is not None and self._held_draws.shape == draws.shape:
+            draws = np.where(self.rng.random(draws.shape) < chance, self._held_draws, draws)
+        self._held_draws = draws
+        return draws
 
     def _after_step(self, step: Step) -> None:
         steps, row, buffer = self.trajectory, self.trajectory.pos - 1, self.replay_buffer

@@ -123,6 +123,18 @@ def test_the_warm_up_holds_a_single_action_and_draws_many_from_a_smaller_range(n
     assert np.mean(np.diff(env.actions, axis=0) == 0) == pytest.approx(held_share, abs=0.03)
 
 
+@pytest.mark.parametrize(("n_actions", "held_share"), [(3, 0.8), (4, 0.0)])
+def test_the_noise_of_few_actions_is_held_and_keeps_its_size(n_actions, held_share):
+    env = Probe(action_space=spaces.Box(-1, 1, (n_actions,)))
+    model = small(env, learning_starts=0, gradient_steps=0, train_freq=100)
+    model.actor.set_std(np.full(n_actions, 0.1))
+    model.actor.mu[-1].weight.detach().zero_()
+    model.learn(1500)
+    noise = np.arctanh(env.actions[50:])
+    assert np.mean(np.diff(noise, axis=0) == 0) == pytest.approx(held_share, abs=0.03)
+    assert noise.std(0) == pytest.approx(0.1, rel=0.2)
+
+
 @pytest.mark.parametrize(("level", "length", "first_q"), [(2, -1, 0), (100, -1, 1000), (100, 300, 0)])
 def test_q_is_centred_only_for_rewards_very_far_from_zero_with_no_end_in_the_buffer(level, length, first_q):
     env = probe(reward=lambda state, _: level + state[0], length=length)
