@@ -190,15 +190,16 @@ def shares_envs(first: VecEnv, second: VecEnv) -> bool:
 
 def members_of(env: VecEnv) -> list[gym.Env]:
     """The single envs, if they live in this process."""
-    return pool.envs if isinstance(pool := _pool(env), DummyVecEnv | SyncVectorEnv) else []
+    return pool.envs if isinstance(pool := pool_of(env), DummyVecEnv | SyncVectorEnv) else []
 
 
-def _pool(env: VecEnv) -> Any:
+def pool_of(env: VecEnv) -> Any:
+    """What holds the single envs, or simulates them."""
     inner: Any = innermost(env)
     # `unwrapped` also sees through the proxy of an evaluation.
     return inner if isinstance(inner, VecEnvWrapper) else getattr(inner, "vector_env", inner).unwrapped
 
 
 def _simulators(env: VecEnv) -> list[Any]:
-    own = [_pool(env), *(member.unwrapped for member in members_of(env))]
+    own = [pool_of(env), *(member.unwrapped for member in members_of(env))]
     return own + [inner.unwrapped for one in own for inner in vars(one).get("pettingzoo_envs", ())]

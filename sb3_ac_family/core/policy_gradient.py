@@ -30,9 +30,7 @@ from sb3_ac_family.imitation.values import fit_values
 from sb3_ac_family.maths import ranks
 from sb3_ac_family.maths.arrays import Array, like, n_rows, on_host, precise, take
 from sb3_ac_family.maths.returns import generalized_advantages, td_errors
-from sb3_ac_family.maths.robust import (
-    Extremes,
-)
+from sb3_ac_family.maths.robust import Extremes
 from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.nets.threads import one_blas_thread

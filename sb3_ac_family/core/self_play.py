@@ -13,7 +13,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, RecordEpisodeS
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecMonitor, VecTransposeImage
 
-from sb3_ac_family.adapters.base import Adapter, layers_of, members_of
+from sb3_ac_family.adapters.base import Adapter, layers_of, members_of, pool_of
 from sb3_ac_family.adapters.flatten import FlattenSpaces
 from sb3_ac_family.adapters.players import Player
 from sb3_ac_family.adapters.turns import Opponent, TurnBasedEnv
@@ -99,7 +99,8 @@ def self_play_envs(env: VecEnv) -> list[gym.Env]:
 def games_without_opponent(env: VecEnv) -> list[TurnBasedEnv]:
     """Refuses those that self-play cannot serve."""
     layers, members = list(layers_of(env)), self_play_envs(env)
-    if _is_remote_game(layers[-1]):
+    is_remote = isinstance(pool_of(env), SubprocVecEnv | gym.vector.AsyncVectorEnv)
+    if is_remote and layers[-1].has_attr("wants_self_play") and any(layers[-1].get_attr("wants_self_play")):
         raise ValueError("Self-play needs its games in this process. Give a list of games, or give each an opponent.")
     wrappers = [*layers[:-1], *(wrapper for member in members for wrapper in _wrappers_of(member))] if members else []
     if other := [own for own in wrappers if not isinstance(own, (*HARMLESS, OrderEnforcing, PassiveEnvChecker))]:
@@ -108,12 +109,6 @@ def games_without_opponent(env: VecEnv) -> list[TurnBasedEnv]:
             "env itself, or give TurnBasedEnv an opponent."
         )
     return [member.unwrapped for member in members]  # type: ignore[misc]
-
-
-def _is_remote_game(innermost: Any) -> bool:
-    pool = getattr(innermost, "vector_env", innermost).unwrapped
-    is_remote = isinstance(pool, SubprocVecEnv | gym.vector.AsyncVectorEnv)
-    return is_remote and innermost.has_attr("wants_self_play") and any(innermost.get_attr("wants_self_play"))
 
 
 def _wrappers_of(env: gym.Env) -> list[gym.Env]:

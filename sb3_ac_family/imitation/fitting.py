@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_ac_family.maths.arrays import Array, take, to_numpy
-from sb3_ac_family.maths.sequences import Sequences
+from sb3_ac_family.maths.sequences import Sequences, spaced_rows
 from sb3_ac_family.nets.descent import Descent
 from sb3_ac_family.nets.network import Network
 
@@ -24,7 +24,8 @@ def fit(
     on_pass: Callable[[], Any],
 ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
     """Leaves the weights that were best. Returns their outputs on held-out rows, and the targets there."""
-    judged, judged_targets = _judged(inputs, targets, held_out)
+    judged, judged_targets = take(inputs, held_out), targets[held_out]
+    judged, judged_targets = take(judged, rows := spaced_rows(judged, JUDGED_ROWS)), judged_targets[rows]
     inputs, targets = take(inputs, ~held_out), targets[~held_out]
 
     def outputs() -> np.ndarray:
@@ -51,13 +52,6 @@ def fit(
     finally:
         network.set_vector(best)
     return outputs(), judged_targets
-
-
-def _judged(inputs: Any, targets: np.ndarray, held_out: np.ndarray) -> tuple[Any, np.ndarray]:
-    inputs, targets = take(inputs, held_out), targets[held_out]
-    sequences = Sequences(inputs)
-    rows = sequences.rows(np.arange(0, sequences.count, math.ceil(len(targets) / JUDGED_ROWS)))
-    return take(inputs, rows), targets[rows]
 
 
 def _batches(inputs: Any, rng: np.random.Generator) -> Iterator[Array]:

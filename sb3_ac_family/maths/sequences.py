@@ -50,7 +50,11 @@ class Sequences:
         return self.starts[longest_first][ranks] + times, np.cumsum([0, *np.bincount(times)])
 
 
-def thinned(inputs: Any, most_rows: float) -> Any:
-    """Evenly spaced sequences, with about so many rows at most."""
+def spaced_rows(inputs: Any, most_rows: float) -> np.ndarray:
+    """Those of evenly spaced sequences, about so many at most."""
     sequences = Sequences(inputs)
-    return take(inputs, sequences.rows(np.arange(0, sequences.count, math.ceil(n_rows(inputs) / most_rows))))
+    return sequences.rows(np.arange(0, sequences.count, math.ceil(n_rows(inputs) / most_rows)))
+
+
+def thinned(inputs: Any, most_rows: float) -> Any:
+    return take(inputs, spaced_rows(inputs, most_rows))
