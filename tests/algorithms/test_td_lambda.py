@@ -84,6 +84,7 @@ def test_a_linear_critic_reaches_the_td_fixed_point(gae_lambda):
     np.testing.assert_allclose([critic.weight.item(), critic.bias.item()], fixed_point, atol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_divergence_is_a_value_error():
     textbook = plain(net_arch=[], optimizer_class=th.optim.SGD)
     model = TDLambdaActorCritic(

@@ -27,8 +27,8 @@ class Masked(gym.Wrapper):
         is_tuple = isinstance(self.action_space, spaces.MultiDiscrete)
         return {"action_mask": tuple(self.groups) if is_tuple else np.concatenate(self.groups).astype(np.int8)}
 
-    def reset(self, **options):
-        return self.env.reset(**options)[0], self.draw()
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed, options=options)[0], self.draw()
 
     def step(self, action):
         choices = np.ravel(action) - getattr(self.action_space, "start", 0)
