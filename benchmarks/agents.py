@@ -51,7 +51,7 @@ def losing_lines(model: NPG) -> list[int]:
 
 def tictactoe(seed: int, n_steps: int | None) -> str:
     model = NPG("MultiInputPolicy", tictactoe_game(), seed=seed)
-    seconds = cpu_seconds(lambda: model.learn(n_steps or 300_000))
+    seconds = cpu_seconds(lambda: model.learn(n_steps or 1_000_000))
     return f"losing lines from each seat: {losing_lines(model)}, {seconds:.0f} s"
 
 

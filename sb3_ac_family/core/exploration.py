@@ -10,7 +10,7 @@ from typing import Any
 import torch as th
 
 from sb3_ac_family.core.schedules import DefaultSchedule
-from sb3_ac_family.core.self_play import self_play_envs
+from sb3_ac_family.core.self_play import plays_itself
 from sb3_ac_family.declarations import auto
 from sb3_ac_family.experience.collector import Model
 from sb3_ac_family.maths import ranks
@@ -41,7 +41,7 @@ def _unless_by_the_book(text: str, choose: Callable[[Model], DefaultSchedule]) -
 
 def _floor(model: Model) -> DefaultSchedule:
     """A policy that is sure of its moves leaves positions unseen, to which an opponent can lead it."""
-    return SELF_PLAY_FLOOR if model.env and self_play_envs(model.env) else FLOOR
+    return SELF_PLAY_FLOOR if plays_itself(model) else FLOOR
 
 
 FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run, or to 0.3 in self-play", _floor)

@@ -92,6 +92,10 @@ def playing_itself(model: Model) -> Iterator[None]:
             game.change_league(None)
 
 
+def plays_itself(model: Model) -> bool:
+    return model.env is not None and bool(self_play_envs(model.env))
+
+
 def self_play_envs(env: VecEnv) -> list[gym.Env]:
     return [own for own in members_of(env) if isinstance(own.unwrapped, TurnBasedEnv) and own.unwrapped.wants_self_play]
 

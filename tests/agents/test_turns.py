@@ -72,6 +72,14 @@ def test_a_seed_and_a_copy_repeat_a_run_of_tic_tac_toe():
     assert same(*(weights(own.learn(64, reset_num_timesteps=False)) for own in (model, twin)))
 
 
+def test_self_play_has_wider_networks_which_a_file_keeps(tmp_path):
+    game = pettingzoo.make("aec", "classic/tictactoe-v3")
+    NPG("MultiInputPolicy", game).save(tmp_path / "model")
+    assert NPG.load(tmp_path / "model").policy.net_arch == [128, 128]
+    assert NPG("MultiInputPolicy", game, policy_kwargs={"net_arch": [8]}).policy.net_arch == [8]
+    assert NPG("MultiInputPolicy", TurnBasedEnv(game, lambda _: 0)).policy.net_arch != [128, 128]
+
+
 def test_a_model_can_be_the_opponent():
     perfect = MCPrediction("TabularPolicy", Nim(), target_policy=lambda heap: heap % 3 or 1)
     model = NPG("MlpPolicy", TurnBasedEnv(Nim(), perfect), n_steps=64, seed=0).learn(64)
