@@ -9,6 +9,8 @@ x = F⁻¹g                 the natural gradient
 import math
 from typing import ClassVar
 
+from gymnasium import spaces
+
 from sb3_ac_family.checks import (
     Count,
     CountOrZero,
@@ -109,7 +111,7 @@ class NPG(PolicyGradientAlgorithm):
         doc="The share of the last direction that is added to F⁻¹g.",
     )
     cg_damping: NonNegative = setting(
-        default=auto("0.1, or 0.01 with no real actions", lambda model: 0.1 if model._n_real_actions else 0.01),
+        default=auto("0.1, or 0.01 for discrete actions on real observations", lambda model: model._default_damping()),
         doc="Added to the diagonal of F.",
     )
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
@@ -178,6 +180,11 @@ class NPG(PolicyGradientAlgorithm):
     def _n_pixels(self) -> int:
         shapes = (part.shape or () for part in leaves_of(self.observation_space).values())
         return sum(math.prod(shape) for shape in shapes if len(shape) >= 3)
+
+    def _default_damping(self) -> float:
+        """A logit's Fisher information is small. But a rare state with an input of its own would move on noise."""
+        is_finite = all(isinstance(part, spaces.Discrete) for part in leaves_of(self.observation_space).values())
+        return 0.1 if self._n_real_actions or is_finite else 0.01
 
     def _default_factor(self) -> int:
         return max(self._rows_per_update() // (128 if self._n_pixels >= MANY_PIXELS else 1024), 2)

@@ -296,3 +296,8 @@ def test_squashed_gsde_stays_inside_the_bounds_and_learns():
 def test_the_default_budget_solves_cartpole(seed):
     model = NPG("MlpPolicy", "CartPole-v1", seed=seed).learn()
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=1000), 10)[0] >= 475
+
+
+@pytest.mark.parametrize(("task", "damping"), [("CartPole-v1", 0.01), ("Pendulum-v1", 0.1), ("Blackjack-v1", 0.1)])
+def test_the_damping_is_low_only_for_discrete_actions_on_real_observations(task, damping):
+    assert NPG("MlpPolicy", task).cg_damping == damping
