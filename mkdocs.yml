@@ -28,39 +28,37 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - ladder.md
-  - With networks:
+  - Choosing a class:
+      - ladder.md
       - algorithms/npg.md
+      - algorithms/pathwise.md
       - algorithms/reinforce.md
       - algorithms/q-actor-critic.md
       - algorithms/td-lambda.md
       - algorithms/a3c.md
-      - algorithms/pathwise.md
-  - With tables:
       - algorithms/tables.md
       - algorithms/mc-prediction.md
       - algorithms/mc-control.md
       - algorithms/mc-exploring-starts.md
       - algorithms/off-policy-mc-prediction.md
       - algorithms/off-policy-mc-control.md
-  - Guides:
-      - defaults.md
-      - exploration.md
+  - Jobs:
       - not-learning.md
+      - defaults.md
       - spaces.md
-      - batched.md
       - masks-and-memory.md
       - agents.md
       - imitation.md
+      - logs.md
+      - batched.md
       - distributed.md
       - saving.md
       - zoo.md
       - comparing.md
-      - logs.md
       - exact.md
-      - limits.md
-      - architecture.md
   - Reference:
       - results.md
       - speed.md
+      - limits.md
+      - architecture.md
       - api.md

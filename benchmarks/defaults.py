@@ -1,6 +1,6 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [mujoco] [dirty] [pieces] [--seeds 1051 ...]
+    python -m benchmarks.defaults [ladder] [targets] [tables] [dirty] [pieces] [--seeds 1051 ...]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
@@ -38,7 +38,6 @@ TARGETS = [
     ("A3C", "Pendulum-v1", 300_000), ("A3C", "Acrobot-v1", 100_000),
     ("TDLambdaActorCritic", "Pendulum-v1", 100_000), ("TDLambdaActorCritic", "Acrobot-v1", 100_000),
 ]  # fmt: skip
-MUJOCO = [("NPG", f"{task}-v5", 1_000_000) for task in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
 TABLES = [
     (name, task, 500_000)
     for name in ("MCControl", "MCExploringStarts", "OffPolicyMCControl")
@@ -185,7 +184,7 @@ def pieces(seeds: list[int]) -> None:
 
 if __name__ == "__main__":
     parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
-    parts |= {"mujoco": lambda s: listing(MUJOCO, s), "dirty": dirty, "pieces": pieces}
+    parts |= {"dirty": dirty, "pieces": pieces}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1051, 1052, 1053])

@@ -1,6 +1,6 @@
 """Rare rewards and pixels at the constructors' defaults, and what each part of the exploration adds.
 
-python -m benchmarks.exploration [rare] [ablation] [minatar] [minatar_ppo] [--seeds 1101 ...]
+python -m benchmarks.exploration [rare] [ablation] [minatar] [minatar_ppo] [--seeds 1200 ...]
 
 Runs are kept as `benchmarks.defaults` keeps them. A run that warns that it may not have learned fails.
 """
@@ -68,7 +68,7 @@ def ablation(seeds: list[int]) -> None:
 
 
 def minatar(name: str, seeds: list[int], steps: int = 1_000_000) -> None:
-    for game in GAMES:
+    for game in options.games:
         for seed in seeds:
             found, seconds = on_minatar(name, game, steps, seed)
             print(f"MinAtar {game}, {name}, seed {seed}: {found:.1f} after {seconds:.0f} CPU s", flush=True)
@@ -79,7 +79,8 @@ if __name__ == "__main__":
     parts |= {"minatar": lambda seeds: minatar("NPG", seeds), "minatar_ppo": lambda seeds: minatar("PPO", seeds)}
     parser = argparse.ArgumentParser(description="Final greedy returns on rare rewards and on pixels.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1101, 1102, 1103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1200, 1201, 1202])
+    parser.add_argument("--games", nargs="+", default=GAMES)
     options = parser.parse_args()
     th.set_num_threads(1)
     warnings.filterwarnings("error", ".* may not have learned")

@@ -1,8 +1,8 @@
 """PathwisePG's final returns for a budget of env steps, SAC's beside them, and the ablation.
 
-python -m benchmarks.pathwise_returns PART ... [--seeds 1100 1101] [--tasks Ant-v5]
+python -m benchmarks.pathwise_returns PART ... [--seeds 1200 1201] [--tasks Pendulum-v1]
 
-The parts are mujoco, small, sac, long, updates and ablation.
+The parts are small, sac, updates, ablation and hopper. `benchmarks.results` has the MuJoCo tasks at the defaults.
 """
 
 import argparse
@@ -20,7 +20,6 @@ import benchmarks.tasks  # noqa: F401
 from benchmarks.measure import EVALUATION_SEED, cpu_seconds
 from sb3_ac_family import PathwisePG
 
-MUJOCO = dict.fromkeys(("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"), 100_000)
 SMALL = {"Pendulum-v1": 5000, "HeatedTank-v0": 4000, "LunarLanderContinuous-v3": 50_000}
 SHORT = {"HalfCheetah-v5": 20_000, "HeatedTank-v0": 4000}
 ABLATIONS: dict[str, dict[str, Any]] = {
@@ -60,18 +59,17 @@ def report(name: str, algorithm: Any, tasks: dict[str, int], **settings: Any) ->
 
 
 PARTS = {
-    "mujoco": lambda: report("PathwisePG", PathwisePG, MUJOCO),
     "small": lambda: report("PathwisePG", PathwisePG, SMALL | {"MountainCarContinuous-v0": 30_000}),
-    "long": lambda: report("PathwisePG", PathwisePG, {"HalfCheetah-v5": 1_000_000}),
     "updates": lambda: report("gradient_steps=4", PathwisePG, SHORT, gradient_steps=4),
     "ablation": lambda: [report(name, PathwisePG, SHORT, **settings) for name, settings in ABLATIONS.items()],
+    "hopper": lambda: report("fresh noise", PathwisePG, {"Hopper-v5": 100_000}, noise_persistence=0),
     "sac": lambda: report("SAC", SAC, SMALL),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Final returns of PathwisePG and SAC.")
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1100, 1101, 1102])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1200, 1201, 1202])
     parser.add_argument("--tasks", nargs="+", help="only these")
     args = parser.parse_args()
     print("| | Task | Steps | Mean return | Each seed | CPU seconds a run |\n|---|---|--:|--:|---|--:|")
