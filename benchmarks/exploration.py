@@ -67,8 +67,8 @@ def ablation(seeds: list[int]) -> None:
         print(f"| `{setting}` | `{name}` | {task} | {steps // 1000}k | {figures} |", flush=True)
 
 
-def minatar(name: str, seeds: list[int], steps: int = 1_000_000) -> None:
-    for game in options.games:
+def minatar(name: str, games: list[str], seeds: list[int], steps: int = 1_000_000) -> None:
+    for game in games:
         for seed in seeds:
             found, seconds = on_minatar(name, game, steps, seed)
             print(f"MinAtar {game}, {name}, seed {seed}: {found:.1f} after {seconds:.0f} CPU s", flush=True)
@@ -76,7 +76,8 @@ def minatar(name: str, seeds: list[int], steps: int = 1_000_000) -> None:
 
 if __name__ == "__main__":
     parts = {"rare": lambda seeds: listing(RARE, seeds), "ablation": ablation}
-    parts |= {"minatar": lambda seeds: minatar("NPG", seeds), "minatar_ppo": lambda seeds: minatar("PPO", seeds)}
+    parts["minatar"] = lambda seeds: minatar("NPG", options.games, seeds)
+    parts["minatar_ppo"] = lambda seeds: minatar("PPO", options.games, seeds)
     parser = argparse.ArgumentParser(description="Final greedy returns on rare rewards and on pixels.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1200, 1201, 1202])

@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from torch import nn
 
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Integer, Limit, NonNegative, Rate
 from sb3_ac_family.core.algorithm import Stats
@@ -37,7 +36,7 @@ from sb3_ac_family.maths.sequences import Sequences
 from sb3_ac_family.nets.network import Linearization, Network
 from sb3_ac_family.nets.threads import one_blas_thread
 from sb3_ac_family.nets.value_units import ValueUnit
-from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy, is_users
+from sb3_ac_family.policies.actor_critic import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_ac_family.policies.agreement import require_one_function
 from sb3_ac_family.policies.defaults import build_policy, default_arguments
 from sb3_ac_family.policies.recurrent import WITH_MEMORY
@@ -290,10 +289,8 @@ class PolicyGradientAlgorithm(ImitatingAlgorithm, OnPolicy):
             isinstance(leaf, self.normalized_actors) for leaf in leaves_of(getattr(self, "action_space", None)).values()
         )
         self.policy_defaults = default_arguments(
-            self.policy_class, self.policy_kwargs or {}, self.use_sde, normalizes_actor
+            self.policy_class, self.policy_kwargs or {}, self.use_sde, normalizes_actor, plays_itself(self)
         )
-        if plays_itself(self) and not is_users(self.policy_class):  # A game has many rare positions to get right.
-            self.policy_defaults |= {"net_arch": [128, 128], "activation_fn": nn.ReLU}
 
     def _build(self) -> None:
         arguments = copy_dicts(self.policy_defaults | (self.policy_kwargs or {})) | {"use_sde": self.use_sde}

@@ -104,6 +104,7 @@ class FourierBasis(FixedBasis):
     def __init__(self, observation_space: spaces.Space, order: int = 3, low: Any = None, high: Any = None) -> None:
         order = checks.positive_int("order", order)
         super().__init__(observation_space, lambda size: (order + 1) ** size, low, high)
+        # A contiguous copy, since torch warns when it exports a transposed constant.
         self.frequencies = np.pi * np.array(list(product(range(order + 1), repeat=self.low.size))).T.copy()
 
     def expand(self, unit: Array) -> Array:

@@ -14,7 +14,7 @@ from sb3_ac_family.spaces.parts import codec_for
 
 
 def default_arguments(
-    policy_class: type, given: dict[str, Any], use_sde: bool, normalizes_actor: bool
+    policy_class: type, given: dict[str, Any], use_sde: bool, normalizes_actor: bool, plays_itself: bool
 ) -> dict[str, Any]:
     # gSDE sums its noise over the last hidden layer, so each term must be smaller.
     log_std = -2.5 if use_sde else FIRST_LOG_STD
@@ -24,6 +24,8 @@ def default_arguments(
         defaults |= {"standardize": True, "layer_norm": True}
     if normalizes_actor and (defaults | given).get("layer_norm"):
         defaults["actor_layer_norm"] = True
+    if plays_itself and not is_users(policy_class):  # A game has many rare positions to get right.
+        defaults |= {"net_arch": [128, 128], "activation_fn": th.nn.ReLU}
     if has_memory(policy_class):
         defaults["share_features_extractor"] = bool(given.get("shared_lstm"))
         if not is_users(policy_class):
