@@ -1,6 +1,6 @@
 """Several agents, at the defaults: two games by self-play, simple_spread beside PPO, and the adapters' own cost.
 
-python -m benchmarks.agents [tictactoe] [connect_four] [spread] [cost] [--seeds 1100 1101 1102] [-n STEPS]
+python -m benchmarks.agents [tictactoe] [connect_four] [spread] [cost] [--seeds 1301 1302 1303] [-n STEPS]
 
 The games run without PettingZoo's checking wrappers, which change no rule and take most of a step.
 """
@@ -135,7 +135,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (tictactoe, connect_four, spread, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1100, 1101, 1102])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1301, 1302, 1303])
     parser.add_argument("-n", "--n-timesteps", type=int)
     arguments = parser.parse_args()
     for name in arguments.parts:

@@ -24,6 +24,8 @@ class Opponent:
     """Of its moves."""
     name: str | None = None
     """The results against it are logged under this."""
+    opening_chance: float = 0.0
+    """That chance makes the learner's first move for it, and then its next, before the episode starts."""
 
 
 class League(Protocol):
@@ -73,16 +75,17 @@ class TurnBasedEnv(gym.Env):
         (game,), self._n_games = self.pettingzoo_envs, self._n_games if seed is None else seed
         for attempt in range(MOST_EMPTY_GAMES):
             self._playing = None
-            self.seat, self._n_games = (
-                game.possible_agents[self._n_games % len(game.possible_agents)],
-                self._n_games + 1,
-            )
+            self.seat = game.possible_agents[self._n_games % len(game.possible_agents)]
+            self._n_games += 1
             game.reset(seed=None if attempt else seed, options=options)
-            if self._play_the_others():
+            while self._play_the_others():
                 observation, _, terminated, truncated, info = game.last()
-                if not (terminated or truncated):
+                if terminated or truncated:
+                    break
+                if self.np_random.random() >= self._present_opponent().opening_chance:
                     self._is_whole_game, self._total = True, 0.0
                     return observation, dict(info)
+                game.step(self._random_move(_masks_of(observation, info)))
         raise ValueError(f"{MOST_EMPTY_GAMES} games in a row have ended before the learner's first move.")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -104,22 +107,17 @@ class TurnBasedEnv(gym.Env):
         (game,) = self.pettingzoo_envs
         while game.agents and (agent := game.agent_selection) != self.seat:
             has_ended = game.terminations[agent] or game.truncations[agent]
-            game.step(None if has_ended else self._move(agent, game.observe(agent), game.infos[agent].get(MASK_PART)))
+            game.step(None if has_ended else self._move(agent, game.observe(agent), game.infos[agent]))
         return bool(game.agents)
 
     def _present_opponent(self) -> Opponent:
         if self._playing is None:
-            self._playing, self._states = (
-                self.league.draw(self.np_random) if self.league else Opponent(self.opponent),
-                {},
-            )
+            self._playing = self.league.draw(self.np_random) if self.league else Opponent(self.opponent)
+            self._states = {}
         return self._playing
 
-    def _move(self, agent: Any, observation: Any, masks: Any) -> Any:
-        opponent, masks = (
-            self._present_opponent(),
-            observation.get(MASK_PART, masks) if isinstance(observation, dict) else masks,
-        )
+    def _move(self, agent: Any, observation: Any, info: dict[str, Any]) -> Any:
+        opponent, masks = self._present_opponent(), _masks_of(observation, info)
         player, is_random = opponent.player, opponent.player is None or self.np_random.random() < opponent.random_share
         if isinstance(player, Player):
             # One that has memory must also see the positions in which chance moves for it.
@@ -143,3 +141,7 @@ class TurnBasedEnv(gym.Env):
 
     def close(self) -> None:
         self.pettingzoo_envs[0].close()
+
+
+def _masks_of(observation: Any, info: dict[str, Any]) -> Any:
+    return (observation if isinstance(observation, dict) and MASK_PART in observation else info).get(MASK_PART)

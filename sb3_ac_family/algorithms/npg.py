@@ -27,7 +27,8 @@ from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
-from sb3_ac_family.declarations import auto, setting, shared_among_envs, state, unused
+from sb3_ac_family.core.self_play import plays_itself
+from sb3_ac_family.declarations import auto, setting, state, unused
 from sb3_ac_family.maths.arrays import Array, copied, like, norm
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
@@ -111,7 +112,10 @@ class NPG(PolicyGradientAlgorithm):
         doc="The share of the last direction that is added to F⁻¹g.",
     )
     cg_damping: NonNegative = setting(
-        default=auto("0.1, or 0.01 for discrete actions on real observations", lambda model: model._default_damping()),
+        default=auto(
+            "0.1, or 0.01 for discrete actions on real observations outside self-play",
+            lambda model: model._default_damping(),
+        ),
         doc="Added to the diagonal of F.",
     )
     cg_max_steps: Count = setting(default=10, doc="Conjugate-gradient iterations for F⁻¹g.")
@@ -124,7 +128,7 @@ class NPG(PolicyGradientAlgorithm):
     normalize_advantage: Flag = setting(default=True, doc="Standardise the advantages of each rollout.")
     gamma: Fraction = auto("0.99, or 0.995 with real actions", lambda model: 0.995 if model._n_real_actions else 0.99)
     gae_lambda: Fraction = auto("1 − real actions / 60, from 0.85 to 0.95", lambda model: model._default_lambda())
-    n_steps: Count = shared_among_envs(2048, least=32)
+    n_steps: Count = auto("2048 / n_envs, or 8192 in self-play, at least 32", lambda model: model._default_n_steps())
     learning_rate: Rate = setting(default=3e-3, doc="Of the critic.")
     n_critic_updates: CountOrZero = setting(
         default=auto(
@@ -182,9 +186,13 @@ class NPG(PolicyGradientAlgorithm):
         return sum(math.prod(shape) for shape in shapes if len(shape) >= 3)
 
     def _default_damping(self) -> float:
-        """A logit's Fisher information is small. But a rare state with an input of its own would move on noise."""
+        """A logit's Fisher information is small. But rare positions, or states with their own input, move on noise."""
         is_finite = all(isinstance(part, spaces.Discrete) for part in leaves_of(self.observation_space).values())
-        return 0.1 if self._n_real_actions or is_finite else 0.01
+        return 0.1 if self._n_real_actions or is_finite or plays_itself(self) else 0.01
+
+    def _default_n_steps(self) -> int:
+        """Who wins a game says little about any one move, so a step needs more games."""
+        return max(math.ceil((8192 if plays_itself(self) else 2048) / self.total_envs), 32)
 
     def _default_factor(self) -> int:
         return max(self._rows_per_update() // (128 if self._n_pixels >= MANY_PIXELS else 1024), 2)

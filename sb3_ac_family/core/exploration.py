@@ -19,7 +19,7 @@ from sb3_ac_family.maths.novelty import count_signals, novelty_advantages
 from sb3_ac_family.policies.base import ReadsObservations
 from sb3_ac_family.spaces.observations import Observations
 
-FLOOR, SELF_PLAY_FLOOR = DefaultSchedule(0.7, 0.05, 1.0), DefaultSchedule(0.7, 0.3, 1.0)
+FLOOR, SELF_PLAY_FLOOR = DefaultSchedule(0.7, 0.05, 1.0), DefaultSchedule(0.7, 0.5, 1.0)
 NOVELTY = DefaultSchedule(2.0, 0.0, 0.75)
 ENOUGH_SIGNALS = 100
 """The bonus falls to 0 over so many steps whose rewards tell something."""
@@ -44,7 +44,7 @@ def _floor(model: Model) -> DefaultSchedule:
     return SELF_PLAY_FLOOR if plays_itself(model) else FLOOR
 
 
-FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run, or to 0.3 in self-play", _floor)
+FALLING_FLOOR = _unless_by_the_book("from 0.7 to 0.05 over the run, or to 0.5 in self-play", _floor)
 FADING_NOVELTY = _unless_by_the_book("from 2 to 0 over three quarters of the run", lambda _: NOVELTY)
 
 

@@ -22,8 +22,10 @@ from sb3_ac_family.experience.collector import Model
 
 MOST_COPIES, FEWEST_STEPS, GROWTH = 12, 2048, 1.2
 """A copy is kept each time that the steps have grown by a factor, so the pool spans most of the run."""
-RANDOM_GAMES, EARLIER_GAMES, RANDOM_MOVES = 0.2, 0.3, 0.3
+RANDOM_GAMES, EARLIER_GAMES, RANDOM_MOVES = 0.1, 0.2, 0.3
 """In the other games the present policy plays, with that share of random moves: alone, it would meet few positions."""
+OPENING_CHANCE = 0.65
+"""Those games have exploring starts, or the policy would never learn to punish a bad reply to a move that it avoids."""
 HARMLESS = (Adapter, VecMonitor, VecTransposeImage, Monitor, FlattenSpaces, TimeLimit, RecordEpisodeStatistics)
 """With those that `gym.make` adds, the wrappers under which an opponent sees a position as the learner would."""
 
@@ -49,7 +51,8 @@ class SelfPlay:
             return Opponent(name="random")
         if chance < RANDOM_GAMES + EARLIER_GAMES and (earlier := self._pool.weights):
             return Opponent(self._player_with(earlier[rng.integers(len(earlier))]), name="earlier")
-        return Opponent(self._present, RANDOM_MOVES)
+        has_memory = getattr(self._model.policy, "memory_size", 0)  # It would not have seen the opening.
+        return Opponent(self._present, RANDOM_MOVES, opening_chance=0.0 if has_memory else OPENING_CHANCE)
 
     def note(self, opponent: Opponent, total: float) -> None:
         if opponent.name:

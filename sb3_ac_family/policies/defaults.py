@@ -22,7 +22,7 @@ def default_arguments(
     # A user's class may read its features in the env's units, and SGD's step is the book's only in those.
     if not is_users(policy_class) and given.get("optimizer_class") is not th.optim.SGD:
         defaults |= {"standardize": True, "layer_norm": True}
-    if normalizes_actor and (defaults | given).get("layer_norm"):
+    if (normalizes_actor or plays_itself) and (defaults | given).get("layer_norm"):
         defaults["actor_layer_norm"] = True
     if plays_itself and not is_users(policy_class):  # A game has many rare positions to get right.
         defaults |= {"net_arch": [128, 128], "activation_fn": th.nn.ReLU}

@@ -1,6 +1,7 @@
 """Games in turns, and self-play."""
 
 import copy
+from collections import defaultdict
 
 import numpy as np
 import pettingzoo
@@ -45,6 +46,18 @@ def test_self_play_finds_the_winning_moves_and_logs_its_results(kind, policy, se
     assert evaluate_policy(model, model.get_env(), 100)[0] > 0.7  # After `learn`, the opponent is chance.
 
 
+@pytest.mark.parametrize(("policy", "starts_late"), [("MlpPolicy", True), ("MlpLstmPolicy", False)])
+def test_only_games_that_are_not_logged_have_random_openings_and_none_with_memory(policy, starts_late):
+    model, heaps = NPG(policy, Nim(), n_steps=32, seed=0).learn(32), defaultdict(set)
+    with self_play.playing_itself(model):
+        (env,) = self_play.games_without_opponent(model.env)
+        for _ in range(300):
+            heap, _ = env.reset()
+            heaps[env._present_opponent().name].add(heap)
+    assert heaps["random"] == {5, 6, 7}
+    assert heaps[None] == set(range(1 if starts_late else 5, 8))
+
+
 def test_the_pool_is_bounded_and_saved(tmp_path, monkeypatch):
     monkeypatch.setattr(self_play, "FEWEST_STEPS", 8)
     model = NPG("MlpLstmPolicy", Nim(), n_steps=64, seed=0).learn(512)
@@ -66,7 +79,7 @@ def test_a_seed_and_a_copy_repeat_a_run_of_tic_tac_toe():
         for _ in range(2)
     )
     assert same(weights(first), weights(second))
-    assert all(info["r"] in (-1, 0, 1) and info["l"] >= 2 for info in first.ep_info_buffer)
+    assert all(info["r"] in (-1, 0, 1) for info in first.ep_info_buffer)
     model = NPG("MlpPolicy", Nim(), n_steps=32, seed=1).learn(64)
     twin = copy.deepcopy(model)
     assert same(*(weights(own.learn(64, reset_num_timesteps=False)) for own in (model, twin)))
