@@ -1,6 +1,6 @@
 """Several agents, at the defaults: two games by self-play, simple_spread beside PPO, and the adapters' own cost.
 
-python -m benchmarks.agents [tictactoe] [connect_four] [spread] [cost] [--seeds 1301 1302 1303] [-n STEPS]
+python -m benchmarks.agents [tictactoe] [connect_four] [spread] [spread_state] [spread_ppo] [cost] [--seeds ...]
 
 The games run without PettingZoo's checking wrappers, which change no rule and take most of a step.
 """
@@ -81,15 +81,11 @@ def connect_four(seed: int, n_steps: int | None) -> str:
     return "; ".join(results)
 
 
-def spread(seed: int, n_steps: int | None) -> str:
-    results = []
-    for name, kind, with_state in (("NPG", NPG, False), ("NPG with the state", NPG, True), ("PPO", PPO, False)):
-        env = PettingZooVecEnv(simple_spread_v4.parallel_env(), with_state)
-        model = kind("MlpPolicy", env, seed=seed)
-        seconds = cpu_seconds(lambda model=model: model.learn(n_steps or 1_000_000))
-        env.seed(EVALUATION_SEED)
-        results.append(f"{name}: {evaluate_policy(model, env, 300)[0]:.1f}, {seconds:.0f} s")
-    return "; ".join(results)
+def on_spread(kind: Any, with_state: bool, seed: int, n_steps: int | None) -> str:
+    model = kind("MlpPolicy", env := PettingZooVecEnv(simple_spread_v4.parallel_env(), with_state), seed=seed)
+    seconds = cpu_seconds(lambda: model.learn(n_steps or 1_000_000))
+    env.seed(EVALUATION_SEED)
+    return f"{evaluate_policy(model, env, 300)[0]:.1f}, {seconds:.0f} s"
 
 
 def cost(seed: int, n_steps: int | None) -> str:
@@ -132,7 +128,9 @@ def cost(seed: int, n_steps: int | None) -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (tictactoe, connect_four, spread, cost)}
+    parts = {part.__name__: part for part in (tictactoe, connect_four, cost)}
+    parts |= {"spread": partial(on_spread, NPG, False), "spread_state": partial(on_spread, NPG, True)}
+    parts["spread_ppo"] = partial(on_spread, PPO, False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1301, 1302, 1303])

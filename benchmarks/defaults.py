@@ -1,6 +1,6 @@
 """Final greedy returns of the one-liner: each class at its constructor's defaults, beside SB3's A2C and PPO at theirs.
 
-    python -m benchmarks.defaults [ladder] [targets] [tables] [dirty] [pieces] [--seeds 1051 ...]
+    python -m benchmarks.defaults [ladder] [dirty] [--seeds 1051 ...]
 
 Runs are kept in out/defaults.jsonl, so a second call trains only what is missing. Delete it after changing a default.
 """
@@ -30,19 +30,6 @@ GOOD = {
     "LunarLander-v3": 250, "Reacher-v5": -4, "Blackjack-v1": -0.043, "StockKeeping-v0": 4_000_000,
 }  # fmt: skip
 """The return that scores 1, where an untrained policy scores 0. Only Reacher-v5 played no part in tuning."""
-TARGETS = [
-    *((name, "CartPoleInOtherUnits-v1", LADDER_STEPS) for name in ON_POLICY),
-    ("PathwisePG", "PendulumInOtherUnits-v1", 10_000), ("PathwisePG", "Pendulum-v1", 10_000),
-    ("NPG", "Hopper-v5", 300_000), ("NPG", "InvertedDoublePendulum-v5", 300_000),
-    ("REINFORCE", "Pendulum-v1", 300_000), ("QActorCritic", "Pendulum-v1", 200_000),
-    ("A3C", "Pendulum-v1", 300_000), ("A3C", "Acrobot-v1", 100_000),
-    ("TDLambdaActorCritic", "Pendulum-v1", 100_000), ("TDLambdaActorCritic", "Acrobot-v1", 100_000),
-]  # fmt: skip
-TABLES = [
-    (name, task, 500_000)
-    for name in ("MCControl", "MCExploringStarts", "OffPolicyMCControl")
-    for task in ("Racetrack-v0", "Taxi-v4")
-]
 SIGNS: dict[str, dict[str, Any]] = {
     "Sign": {},
     "Sign, with one reading of −9999 once it is learned": {},
@@ -59,18 +46,14 @@ DIRTY = {
 }  # fmt: skip
 SIGN_STEPS = {"TDLambdaActorCritic": 6000, "PathwisePG": 3000}
 PENDULUM_STEPS = {"REINFORCE": 150_000, "QActorCritic": 150_000, "A3C": 150_000, "PathwisePG": 10_000}
-PIECES = [
-    ("NPG", "Pendulum-v1", 40_960), ("REINFORCE", "CartPole-v1", 25_600), ("QActorCritic", "Acrobot-v1", 25_600),
-    ("A3C", "Acrobot-v1", 25_600), ("PathwisePG", "Pendulum-v1", 8000), ("MCControl", "Racetrack-v0", 100_000),
-]  # fmt: skip
 
 
 def train_and_score(name: str, task: str, steps: int, seed: int) -> float:
-    """The exact return where there is one, and else the mean of 20 episodes, in the plain task's units."""
+    """The exact return where there is one, and else the mean of 20 episodes."""
     algorithm, env = {"A2C": A2C, "PPO": PPO}.get(name) or getattr(family, name), gym.make(task)
     if algorithm in (A2C, PPO) and isinstance(env.observation_space, gym.spaces.Tuple):
         env = gym.wrappers.FlattenObservation(env)
-    model = algorithm("TabularPolicy" if "MC" in name else "MlpPolicy", env, seed=seed, device="cpu")
+    model = algorithm("MlpPolicy", env, seed=seed, device="cpu")
     if steps:
         model.learn(steps)
     return greedy_return(model, env, task)
@@ -80,7 +63,7 @@ def greedy_return(model: Any, env: gym.Env, task: str) -> float:
     if family.optimal_return(task) is not None:
         return family.exact_return(model, env)
     mean, _ = evaluate_policy(model, make_vec_env(lambda: gym.make(task), 10, seed=EVALUATION_SEED), 20)
-    return float(mean) / (1000 if "InOtherUnits" in task else 1)
+    return float(mean)
 
 
 def stored(measure: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,15 +110,6 @@ def on_dirty(name: str, variant: str, seed: int) -> float:
     return greedy_return(model.learn(steps), env, task)
 
 
-@stored
-def in_pieces(name: str, task: str, steps: int, n_calls: int, resets: bool, seed: int) -> float:
-    env = gym.make(task)
-    model = getattr(family, name)("TabularPolicy" if "MC" in name else "MlpPolicy", env, seed=seed, device="cpu")
-    for _ in range(n_calls):
-        model.learn(steps // n_calls, reset_num_timesteps=resets)
-    return greedy_return(model, env, task)
-
-
 def number(value: float) -> str:
     return f"{value:,.{0 if abs(value) >= 20 else 1 if abs(value) >= 1 else 3}f}".replace("-", "−")
 
@@ -174,17 +148,8 @@ def dirty(seeds: list[int], names: tuple[str, ...] = (*ON_POLICY, "PathwisePG"))
         print(f"| {variant} | {' | '.join(cell(name, variant) for name in names)} |", flush=True)
 
 
-def pieces(seeds: list[int]) -> None:
-    print("| Class | Task | Steps | One call | Twenty | Twenty that reset the count |\n|---|---|--:|--:|--:|--:|")
-    for run in PIECES:
-        ways = ((1, True), (20, False), (20, True))
-        means = (number(np.mean([in_pieces(*run, *way, seed) for seed in seeds])) for way in ways)
-        print(f"| `{run[0]}` | {run[1]} | {run[2]:,} | {' | '.join(means)} |", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {"ladder": ladder, "targets": lambda s: listing(TARGETS, s), "tables": lambda s: listing(TABLES, s)}
-    parts |= {"dirty": dirty, "pieces": pieces}
+    parts = {"ladder": ladder, "dirty": dirty}
     parser = argparse.ArgumentParser(description="Final greedy returns at the constructors' defaults.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of: {', '.join(parts)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1051, 1052, 1053])

@@ -2,7 +2,7 @@
 
 python -m benchmarks.pathwise_returns PART ... [--seeds 1200 1201] [--tasks Pendulum-v1]
 
-The parts are small, sac, updates, ablation and hopper. `benchmarks.results` has the MuJoCo tasks at the defaults.
+The parts are small, sac, updates, ablation and long. `benchmarks.results` has the MuJoCo tasks at the defaults.
 """
 
 import argparse
@@ -31,6 +31,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no LayerNorm": {"policy_kwargs": {"layer_norm": False}},
     "ReLU": {"policy_kwargs": {"activation_fn": nn.ReLU}},
 }
+LONG = [("uniform replay", "HalfCheetah-v5"), ("no LayerNorm", "Walker2d-v5"), ("no LayerNorm", "Ant-v5")]
 EPISODES = 20
 
 
@@ -62,7 +63,7 @@ PARTS = {
     "small": lambda: report("PathwisePG", PathwisePG, SMALL | {"MountainCarContinuous-v0": 30_000}),
     "updates": lambda: report("gradient_steps=4", PathwisePG, SHORT, gradient_steps=4),
     "ablation": lambda: [report(name, PathwisePG, SHORT, **settings) for name, settings in ABLATIONS.items()],
-    "hopper": lambda: report("fresh noise", PathwisePG, {"Hopper-v5": 100_000}, noise_persistence=0),
+    "long": lambda: [report(name, PathwisePG, {task: 100_000}, **ABLATIONS[name]) for name, task in LONG],
     "sac": lambda: report("SAC", SAC, SMALL),
 }
 

@@ -65,4 +65,4 @@ def publish() -> None:
     for group, rows in results.groupby("group"):
         page = re.sub(rf"(?<=<!-- {group} -->\n\n)(\|.*\n)+", table(rows) + "\n", page)
     PAGE.write_text(page, "utf-8")
-    draw(results[results["group"].isin(["mujoco", "replay"])])
+    draw(results[results["group"].isin(["mujoco", "replay", "sac"])])

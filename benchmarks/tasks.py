@@ -75,15 +75,6 @@ class HeatedTank(gym.Env):
         return np.array([self.water, self.element, self.inflow, self.set_point, self.flow], np.float32)
 
 
-def in_other_units(env_id: str) -> gym.Env:
-    """The task with its observations scaled and shifted, and its rewards times 1,000."""
-    env = gym.make(env_id)
-    size = env.observation_space.shape[0]
-    scale, shift = np.float32([500, 0.01, 30, 2000][:size]), np.float32([1000, 0, -300, 50][:size])
-    env = gym.wrappers.TransformObservation(env, lambda x: x * scale + shift, spaces.Box(-np.inf, np.inf, (size,)))
-    return gym.wrappers.TransformReward(env, lambda reward: 1000 * reward)
-
-
 class Sign(gym.Env):
     """x is uniform on (−1, 1), and an action that tells its sign pays 1. An episode has 10 steps.
 
@@ -159,5 +150,3 @@ class Dropouts(gym.ObservationWrapper):
 gym.register("WideBounds-v0", WideBounds)
 gym.register("StockKeeping-v0", StockKeeping, max_episode_steps=56)
 gym.register("HeatedTank-v0", HeatedTank, max_episode_steps=200)
-for name, task in (("CartPoleInOtherUnits-v1", "CartPole-v1"), ("PendulumInOtherUnits-v1", "Pendulum-v1")):
-    gym.register(name, lambda task=task: in_other_units(task))
