@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ac_family import checks
 from sb3_ac_family.adapters.step import Step, with_last
 from sb3_ac_family.checks import Count, CountOrAll, CountOrZero, Flag, Frequency, PositiveFraction
-from sb3_ac_family.core import replay_files
+from sb3_ac_family.core import replay_files, warm_up
 from sb3_ac_family.core.imitating import ImitatingAlgorithm
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.declarations import auto, setting, state, unused
@@ -44,7 +44,6 @@ EVERY_STEP = checks.frequency("train_freq", 1)
 MANY_ENVS = 16
 ROLLOUT_STEPS = 8
 RECENT_FRACTION = 0.15
-WARM_UP_SHARE, SHORTEST_WARM_UP = 1 / 8, 200
 
 
 def _train_freq(model: Any) -> int:
@@ -280,28 +279,9 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     def _reads_infos(self) -> bool:
         return replay.reads_infos(self.replay_buffer)
 
-    def _warm_up(self) -> float:
-        """`learning_starts`, but its default must not swallow a small budget."""
-        if "learning_starts" not in self._automatic:
-            return self.learning_starts
-        return min(self.learning_starts, max(WARM_UP_SHARE * self._total_timesteps, SHORTEST_WARM_UP))
-
-    def _is_warming_up(self, learning_starts: int) -> bool:
-        """A short `learn` shortens the default warm-up. Later calls act at random until the run has had its share."""
-        if "learning_starts" in self._automatic and self._horizon.least_length:
-            warm_up = min(self.learning_starts, WARM_UP_SHARE * self._horizon.length(self._total_timesteps))
-            if self._horizon.earlier_steps + self.num_timesteps <= warm_up:
-                return True
-        return self._n_updates == 0 and self.num_timesteps <= learning_starts
-
     def _train_on_rollout(self) -> None:
-        buffer, warm_up = self.replay_buffer, self._warm_up()
-        # Counted in the buffer, so that a model loaded without its buffer is not fitted to its first few steps.
-        has_enough = buffer.size() * buffer.n_envs * self.n_ranks > warm_up or (
-            buffer.full and (self._n_updates > 0 or self._horizon.earlier_steps + self.num_timesteps > warm_up)
-        )
         n_updates = self.gradient_steps if self.gradient_steps >= 0 else self.trajectory.n_steps * self.total_envs
-        if n_updates and all(ranks.each(has_enough and replay.can_sample(buffer))):
+        if n_updates and all(ranks.each(warm_up.has_enough_to_train(self) and replay.can_sample(self.replay_buffer))):
             with one_blas_thread(self.policy.networks(checked=False).in_numpy):
                 self.train(gradient_steps=n_updates, batch_size=self.batch_size)
 
@@ -312,12 +292,12 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
     def _actor(self) -> ActFunction:
         # Where `train` runs after every step, it checks the networks itself.
         self.policy.networks(checked=not (self._n_updates and self.gradient_steps and self.train_freq == EVERY_STEP))
-        self._normalization, warm_up = self._normalizer(), int(self._warm_up())
+        self._normalization, learning_starts = self._normalizer(), int(warm_up.length(self))
 
         def act(observations: Observations, masks: None) -> tuple[np.ndarray, np.ndarray]:
             if self._normalization and self._last_original_obs is None:
                 self._last_original_obs = self._normalization.latest_raw(self._last_obs)
-            return self._sample_action(warm_up, self.action_noise, self.n_envs)[::-1]
+            return self._sample_action(learning_starts, self.action_noise, self.n_envs)[::-1]
 
         return act
 
@@ -325,8 +305,8 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions for the env, and the same in [−1, 1]. They are random until there is something to act on."""
-        if self.imitation is None and self._is_warming_up(learning_starts):
-            actions = self._warm_up_actions(n_envs)
+        if self.imitation is None and warm_up.acts_at_random(self, learning_starts):
+            actions = warm_up.random_actions(self, n_envs)
         else:
             actions = self.explore(self.policy.encode(self._last_obs))
         if action_noise is not None:
@@ -334,15 +314,6 @@ class ReplayAlgorithm(ImitatingAlgorithm, OffPolicy):
             actions = actions + (noise.reshape(n_envs, -1) if noise.size == actions.size else noise)
         actions = np.minimum(np.maximum(actions, -1), 1)
         return self.policy.action_codec.decode(actions), actions
-
-    def _warm_up_actions(self, n_envs: int) -> np.ndarray:
-        """Uniform draws. The noise of many actions adds up and throws a body over, so their range is smaller.
-
-        That of a single action cancels out and leads nowhere, so it is held for ten steps on average.
-        Two or three are held for less.
-        """
-        size = spaces.flatdim(self.action_space)
-        return self.held(self.rng.uniform(-1, 1, (n_envs, size)) * min(2 / size, 1) ** 0.5, 1 - size**2 / 10)
 
     def held(self, draws: np.ndarray, chance: float) -> np.ndarray:
         """Random numbers for a step, each of which is the last step's by that chance."""
