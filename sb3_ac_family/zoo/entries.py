@@ -26,13 +26,18 @@ def hyperparams_path(key: str) -> Path:
     return folder / f"{key}.yml"
 
 
+def needs_wrapper(env: gym.Env, is_ours: bool) -> bool:
+    """Whether it needs `FlattenSpaces`. Only this package's algorithms take actions that have parts."""
+    return needs_flattening(env.observation_space) or (bool(parts_of(env.action_space)) and not is_ours)
+
+
 def fit_to_spaces(entry: dict[str, Any], env: gym.Env, is_ours: bool = True) -> dict[str, Any]:
     """A `default` entry, which was written for vectors, with the wrapper, policy and normalisation that `env` needs.
 
-    Only this package's `CnnPolicy` takes small grids, and only its algorithms take actions that have parts.
+    Only this package's `CnnPolicy` takes small grids.
     """
     entry, observation_space = dict(entry), env.observation_space
-    if needs_flattening(observation_space) or (parts_of(env.action_space) and not is_ours):
+    if needs_wrapper(env, is_ours):
         earlier, observation_space = entry.get("env_wrapper") or [], FlattenSpaces(env).observation_space
         entry["env_wrapper"] = [*(earlier if isinstance(earlier, list) else [earlier]), "sb3_ac_family.FlattenSpaces"]
     is_plain = is_ours and entry.get("policy") == "MlpPolicy"

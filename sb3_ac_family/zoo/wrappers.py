@@ -28,7 +28,7 @@ from sb3_ac_family.parallel.callbacks import WATCHERS
 from sb3_ac_family.parallel.envs import make_envs
 from sb3_ac_family.zoo.agents import OneAgentShown, as_agents, has_agents
 from sb3_ac_family.zoo.checks import check_observations, read_entry
-from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_spaces
+from sb3_ac_family.zoo.entries import REGISTERED_FILES, fit_to_spaces, needs_wrapper
 from sb3_ac_family.zoo.tuning import run_trial
 from sb3_ac_family.zoo.values import NumberLoader
 
@@ -110,17 +110,21 @@ def _as_a_rank(manager: Any, rank: int, n_ranks: int) -> None:
 
 
 def setup_experiment(original: Original, manager: Any) -> Any:
-    """Add the entry and its file to an error, and name a part of the observation that no algorithm takes."""
+    """Add the entry and its file to an error, and say what to do about spaces that the algorithm does not take."""
     try:
         return original(manager)
     except Exception as error:
-        if hasattr(manager, "sb3_ac_entry"):
-            error.add_note(f"{_source(manager)}: {manager.sb3_ac_entry}")
-            space = None
-            with suppress(Exception):  # The env itself may be what failed.
-                space = _closed_env(manager, manager.sb3_ac_entry).observation_space
-            if space is not None:
-                check_observations(space)
+        entry, env = getattr(manager, "sb3_ac_entry", {}), None
+        with suppress(Exception):  # The env itself may be what failed.
+            env = _closed_env(manager, entry)
+        if entry:
+            error.add_note(f"{_source(manager)}: {entry}")
+            if env is not None:
+                check_observations(env.observation_space)
+        elif env is not None and not manager.env_wrapper and needs_wrapper(env, is_ours=False):
+            fitted = fit_to_spaces({"policy": "MlpPolicy"}, env, is_ours=False)
+            options = " ".join(f'{name}:"{value!r}"' for name, value in fitted.items())
+            error.add_note(f"For {manager.algo} to take this env's spaces, add: -params {options}")
         raise
 
 
