@@ -1,8 +1,8 @@
 """PathwisePG's final returns for a budget of env steps, SAC's beside them, and the ablation.
 
-python -m benchmarks.pathwise_returns PART ... [--seeds 1200 1201] [--tasks Pendulum-v1]
+python -m benchmarks.pathwise_returns PART ... [--seeds 1400 1401] [--tasks Pendulum-v1]
 
-The parts are small, sac, updates, ablation and long. `benchmarks.results` has the MuJoCo tasks at the defaults.
+The parts are small, sac, updates and ablation. `benchmarks.results` has the MuJoCo tasks at the defaults.
 """
 
 import argparse
@@ -28,10 +28,9 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "one-step returns": {"n_steps": 1},
     "a deterministic actor": {"stochastic_actor": False},
     "the lowest critic": {"pessimism": 1},
-    "no LayerNorm": {"policy_kwargs": {"layer_norm": False}},
+    "LayerNorm": {"policy_kwargs": {"layer_norm": True, "actor_layer_norm": True}},
     "ReLU": {"policy_kwargs": {"activation_fn": nn.ReLU}},
 }
-LONG = [("uniform replay", "HalfCheetah-v5"), ("no LayerNorm", "Walker2d-v5"), ("no LayerNorm", "Ant-v5")]
 EPISODES = 20
 
 
@@ -63,14 +62,13 @@ PARTS = {
     "small": lambda: report("PathwisePG", PathwisePG, SMALL | {"MountainCarContinuous-v0": 30_000}),
     "updates": lambda: report("gradient_steps=4", PathwisePG, SHORT, gradient_steps=4),
     "ablation": lambda: [report(name, PathwisePG, SHORT, **settings) for name, settings in ABLATIONS.items()],
-    "long": lambda: [report(name, PathwisePG, {task: 100_000}, **ABLATIONS[name]) for name, task in LONG],
     "sac": lambda: report("SAC", SAC, SMALL),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Final returns of PathwisePG and SAC.")
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1200, 1201, 1202])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1400, 1401, 1402])
     parser.add_argument("--tasks", nargs="+", help="only these")
     args = parser.parse_args()
     print("| | Task | Steps | Mean return | Each seed | CPU seconds a run |\n|---|---|--:|--:|---|--:|")

@@ -57,7 +57,7 @@ def beside_ddpg() -> dict[str, Callable[[int], Any]]:
     return runs | {
         "PathwisePG, DDPG's networks and update": stepper(
             PathwisePG,
-            {"layer_norm": False, "standardize": False, "n_critics": 1, "activation_fn": nn.ReLU},
+            {"standardize": False, "n_critics": 1, "activation_fn": nn.ReLU},
             **AS_DDPG,
             **ddpg,
         ),

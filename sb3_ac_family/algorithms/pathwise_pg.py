@@ -285,8 +285,8 @@ class PathwisePG(ReplayAlgorithm):
 
     def _choose_defaults(self) -> None:
         self.policy_defaults = {
-            "net_arch": [128, 128], "activation_fn": nn.SiLU, "n_critics": 2, "layer_norm": True,
-            "actor_layer_norm": True, "state_dependent_std": True, "standardize": True, "damp_sparse": True,
+            "net_arch": [128, 128], "activation_fn": nn.SiLU, "n_critics": 2, "layer_norm": False,
+            "state_dependent_std": True, "standardize": True, "damp_sparse": True,
         }  # fmt: skip
         if "optimizer_class" not in (self.policy_kwargs or {}):
             self.policy_defaults["optimizer_kwargs"] = {"fused": True}
