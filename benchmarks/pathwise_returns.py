@@ -1,6 +1,6 @@
 """PathwisePG's final returns for a budget of env steps, SAC's beside them, and the ablation.
 
-python -m benchmarks.pathwise_returns PART ... [--seeds 1400 1401] [--tasks Pendulum-v1]
+python -m benchmarks.pathwise_returns PART ... [--seeds 1200 1201] [--tasks Pendulum-v1]
 
 The parts are small, sac, updates and ablation. `benchmarks.results` has the MuJoCo tasks at the defaults.
 """
@@ -68,7 +68,7 @@ PARTS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Final returns of PathwisePG and SAC.")
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1400, 1401, 1402])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1200, 1201, 1202])
     parser.add_argument("--tasks", nargs="+", help="only these")
     args = parser.parse_args()
     print("| | Task | Steps | Mean return | Each seed | CPU seconds a run |\n|---|---|--:|--:|---|--:|")

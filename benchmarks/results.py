@@ -36,7 +36,8 @@ def train(group: str, chosen: list[str] | None, jobs: str, seeds: str | None) ->
     algos, arguments = GROUPS[group]
     if algos := [algo for algo in algos.split() if algo in (chosen or [algo])]:
         command = [Path(sys.executable).with_name("sb3-ac"), "compare", "--algos", *algos, *arguments.split()]
-        options = ["--first-seed", "2200", "--clock", "cpu", "--jobs", jobs, "-o", RUNS / group]
+        first_seed = "2200" if algos == ["pathwise_pg"] else "2100"
+        options = ["--first-seed", first_seed, "--clock", "cpu", "--jobs", jobs, "-o", RUNS / group]
         options += ["--seeds", seeds] if seeds else []
         if group == "mujoco" and "npg" in algos:
             options += ["--conf", "npg", "benchmarks/npg_defaults.yml"]
