@@ -19,7 +19,8 @@ SHIPPED = {
     "A3C": ({"n_steps": 32, "learning_rate": 0.01}, 1200),
     "TDLambdaActorCritic": ({"learning_rate": 2e-3}, 1000),
     "PathwisePG": (
-        {"learning_starts": 200, "train_freq": 20, "gradient_steps": 10, "batch_size": 32, "tau": 0.1},
+        {"learning_starts": 200, "train_freq": 20, "gradient_steps": 10, "batch_size": 32, "tau": 0.1}
+        | {"learning_rate": 3e-3},
         1200,
     ),
 }

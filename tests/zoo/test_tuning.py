@@ -31,7 +31,7 @@ def behaviour(model, names):
 
 
 @pytest.fixture
-def tune(tmp_path, monkeypatch):
+def tune(tmp_path, monkeypatch, request):
     """Gives the values, the model that ran and the model that `--trial-id` builds, for each of two trials."""
 
     def tune(key, env_id, **options):
@@ -52,10 +52,10 @@ def tune(tmp_path, monkeypatch):
         tuner = manager(optimize_hyperparameters=True)
         tuner.setup_experiment()
         study.optimize(tuner.objective, n_trials=2)
-        return [
-            (trial, model, manager(trial_id=trial.number).setup_experiment()[0])
-            for trial, model in zip(study.trials, models, strict=True)
-        ]
+        rebuilt = [manager(trial_id=trial.number).setup_experiment()[0] for trial in study.trials]
+        for model in rebuilt:
+            request.addfinalizer(model.env.close)
+        return list(zip(study.trials, models, rebuilt, strict=True))
 
     return tune
 
