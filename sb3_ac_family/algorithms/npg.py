@@ -28,7 +28,7 @@ from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.core.self_play import plays_itself
-from sb3_ac_family.declarations import auto, setting, state, unused
+from sb3_ac_family.declarations import auto, setting, shared_among_envs, state, unused
 from sb3_ac_family.maths.arrays import Array, copied, like, norm
 from sb3_ac_family.maths.conjugate_gradient import LinearMap, conjugate_gradient
 from sb3_ac_family.maths.returns import standardize
@@ -192,7 +192,7 @@ class NPG(PolicyGradientAlgorithm):
 
     def _default_n_steps(self) -> int:
         """Who wins a game says little about any one move, so a step needs more games."""
-        return max(math.ceil((8192 if plays_itself(self) else 2048) / self.total_envs), 32)
+        return shared_among_envs(8192 if plays_itself(self) else 2048, least=32).choose(self)
 
     def _default_factor(self) -> int:
         return max(self._rows_per_update() // (128 if self._n_pixels >= MANY_PIXELS else 1024), 2)
