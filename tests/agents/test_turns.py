@@ -85,6 +85,12 @@ def test_a_seed_and_a_copy_repeat_a_run_of_tic_tac_toe():
     assert same(*(weights(own.learn(64, reset_num_timesteps=False)) for own in (model, twin)))
 
 
+def test_a_game_of_tic_tac_toe_without_a_random_opening_takes_two_moves_or_more(monkeypatch):
+    monkeypatch.setattr(self_play, "OPENING_CHANCE", 0.0)
+    model = NPG("MultiInputPolicy", pettingzoo.make("aec", "classic/tictactoe-v3"), n_steps=64, seed=1).learn(128)
+    assert min(info["l"] for info in model.ep_info_buffer) >= 2
+
+
 def test_self_play_has_wider_networks_which_a_file_keeps(tmp_path):
     game = pettingzoo.make("aec", "classic/tictactoe-v3")
     NPG("MultiInputPolicy", game).save(tmp_path / "model")
