@@ -23,8 +23,8 @@ from sb3_ac_family.checks import (
     PositiveRate,
     Rate,
 )
-from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.core.schedules import DefaultSchedule
 from sb3_ac_family.core.self_play import plays_itself

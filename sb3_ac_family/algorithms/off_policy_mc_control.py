@@ -3,9 +3,9 @@
 import numpy as np
 
 from sb3_ac_family.checks import Count, Flag, Frequency
-from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.control import TabularControl
 from sb3_ac_family.core.from_logs import LearnsFromLogs
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser
 from sb3_ac_family.declarations import setting, shared_among_envs

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ac_family.checks import Flag, Frequency
-from sb3_ac_family.core.algorithm import Stats
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.core.prediction import TabularPrediction
 from sb3_ac_family.core.sb3_bases import OffPolicy
 from sb3_ac_family.core.tabular import Chooser

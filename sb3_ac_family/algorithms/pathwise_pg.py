@@ -10,8 +10,8 @@ from gymnasium.spaces import flatdim
 from torch import nn
 
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, PositiveFraction, Rate, number
-from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.construction import copy_dicts
+from sb3_ac_family.core.learning import FALLING_RATE, Stats
 from sb3_ac_family.core.replay import ReplayAlgorithm
 from sb3_ac_family.declarations import auto, setting, state
 from sb3_ac_family.experience import replay

@@ -1,7 +1,7 @@
 """The actor-critic whose weight is a learned Q(s, a), less a learned V(s)."""
 
 from sb3_ac_family.checks import Count, Flag, Fraction, NonNegative, Rate
-from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
+from sb3_ac_family.core.learning import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import Batch, PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.maths import ranks

@@ -7,9 +7,9 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, NonNegative, Rate
-from sb3_ac_family.core.algorithm import FALLING_RATE, Stats
 from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
 from sb3_ac_family.core.exploration import FADING_NOVELTY, FALLING_FLOOR, note_signals, novelty_weight, with_novelty
+from sb3_ac_family.core.learning import FALLING_RATE, Stats
 from sb3_ac_family.core.policy_gradient import PolicyGradientAlgorithm
 from sb3_ac_family.declarations import setting, shared_among_envs, state, unused
 from sb3_ac_family.experience.episodes import EpisodeAssembler, Episodes, expecting_episodes

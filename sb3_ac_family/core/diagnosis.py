@@ -111,7 +111,7 @@ class Diagnosis(PlainData):
         for fact, advice in self._doubts(model) if self.n_steps * model.n_ranks >= FEWEST_STEPS else ():
             if fact not in self.told:
                 self.told.append(fact)
-                warnings.warn(f"{type(model).__name__} may not have learned: {fact}. {advice}", stacklevel=4)
+                warnings.warn(f"{type(model).__name__} may not have learned: {fact}. {advice}", stacklevel=3)
 
     def _doubts(self, model: Model) -> list[tuple[str, str]]:
         doubts, space = [], model.policy.observation_space

@@ -11,11 +11,11 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Count, Flag, Fraction, FractionRate, Integer, Limit, NonNegative, Rate
-from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.construction import copy_dicts
 from sb3_ac_family.core.diagnosis import describe_critic, describe_policy
 from sb3_ac_family.core.exploration import note_signals, novelty_weight, with_novelty
 from sb3_ac_family.core.imitating import ImitatingAlgorithm
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.core.sb3_bases import OnPolicy
 from sb3_ac_family.core.self_play import plays_itself
 from sb3_ac_family.declarations import setting, state, unused

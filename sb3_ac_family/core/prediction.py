@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ac_family.checks import Fraction
-from sb3_ac_family.core.algorithm import Stats
 from sb3_ac_family.core.from_logs import LearnsFromLogs
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.experience.episodes import Episodes, Visits
 from sb3_ac_family.logs.reading import Log

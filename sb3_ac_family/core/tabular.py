@@ -15,7 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ac_family import checks
 from sb3_ac_family.adapters.step import Step
 from sb3_ac_family.checks import Count, Flag, FractionRate, PositiveFraction
-from sb3_ac_family.core.algorithm import FamilyAlgorithm, Stats
+from sb3_ac_family.core.algorithm import FamilyAlgorithm
+from sb3_ac_family.core.learning import Stats
 from sb3_ac_family.core.resuming import Part
 from sb3_ac_family.declarations import setting, state
 from sb3_ac_family.envs import FiniteMDPEnv

@@ -160,7 +160,7 @@ def expecting_episodes(model: Any) -> Iterator[None]:
             f"No episode finished in {model.num_timesteps - model._num_timesteps_at_start:,} steps, and Monte Carlo "
             "methods learn from whole episodes. Give the env a time limit with gymnasium.wrappers.TimeLimit, or "
             "learn for longer.",
-            stacklevel=8,
+            stacklevel=7,
         )
 
 
