@@ -26,27 +26,23 @@ RECORD_FILE = "run.json"
 RunRecord = dict[str, Any]
 
 
-def experiment_folder(output: Path, experiment: Experiment, format_version: int = FORMAT_VERSION) -> Path:
+def experiment_folder(output: Path, experiment: Experiment) -> Path:
     """Named for people by label and env, and told apart by the fingerprint of its settings and its code."""
     words = [
         re.sub(r"\W+", "-", text, flags=re.ASCII)[:40].strip("-") for text in (experiment.label, experiment.task.env)
     ]
-    identity = experiment.settings if format_version == 1 else {**experiment.settings, "code": experiment.code}
+    identity = {**experiment.settings, "code": experiment.code}
     return output / "runs" / "_".join([*filter(None, words), fingerprint(identity)])
 
 
-def run_folder(output: Path, run: Run, format_version: int = FORMAT_VERSION) -> Path:
+def run_folder(output: Path, run: Run) -> Path:
     """The zoo folder of `run`. The zoo counts its runs from 1."""
     name = f"{run.experiment.task.env.replace('/', '-')}_{run.seed + 1}"
-    return experiment_folder(output, run.experiment, format_version) / run.experiment.algo / name
+    return experiment_folder(output, run.experiment) / run.experiment.algo / name
 
 
 def is_stored(output: Path, run: Run) -> bool:
     """Whether `run` has finished before, with the same code."""
-    if (older := run_folder(output, run, format_version=1) / RECORD_FILE).exists() and (
-        _read_record(output, older)["code"] == run.experiment.code
-    ):
-        return True
     folder = run_folder(output, run)
     if folder.exists() and not (folder / RECORD_FILE).exists():
         raise ComparisonError(f"{folder} has no {RECORD_FILE}. Move that folder away, and the run is trained again.")

@@ -308,25 +308,12 @@ def test_the_failures_of_code_that_was_mended_are_forgotten(tmp_path):
     assert "## Toy-v0, 100 steps\n" in summary
 
 
-def test_runs_in_format_1_are_added_to_under_their_releases_and_outdated_under_others(
-    tmp_path, releases_of_format_1, in_this_process, monkeypatch
-):
+def test_runs_in_format_1_stay_as_outdated_beside_new_ones(tmp_path, in_this_process):
     output = Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
-    stored = contents(output / "runs")
-    monkeypatch.setattr("importlib.metadata.version", releases_of_format_1.get)
-
-    def run(seeds):
-        tiny = Variant("tiny a2c", "a2c", conf=output / "tiny.yml")
-        done = compare(
-            tiny, "FrozenLake-v1", output=output, seeds=seeds, n_timesteps=200, evaluations=2, eval_episodes=5
-        )
-        return done.n_trained, {
-            row.algo.partition(" code")[0]: row.seeds for row in summarize(done.results).itertuples()
-        }
-
-    assert run(3) == (1, {"tiny a2c": 3})
-    releases_of_format_1["stable-baselines3"] = "2.99"
-    assert run(1) == (1, {"tiny a2c": 1, "tiny a2c (outdated": 3})
+    stored, tiny = contents(output / "runs"), Variant("tiny a2c", "a2c", conf=output / "tiny.yml")
+    done = compare(tiny, "FrozenLake-v1", output=output, seeds=1, n_timesteps=200, evaluations=2, eval_episodes=5)
+    seeds = {row.algo.partition(" code")[0]: row.seeds for row in summarize(done.results).itertuples()}
+    assert (done.n_trained, seeds) == (1, {"tiny a2c": 1, "tiny a2c (outdated": 2})
     assert stored.items() <= contents(output / "runs").items()
 
 

@@ -13,8 +13,6 @@ from stable_baselines3 import A2C
 from sb3_ac_family.cli import main
 from sb3_ac_family.compare import (
     ComparisonError,
-    Variant,
-    compare,
     pairwise,
     plot_curves,
     read_results,
@@ -190,19 +188,17 @@ def test_a_save_that_fails_midway_leaves_no_run(tmp_path, monkeypatch):
     assert not list(tmp_path.rglob("failed-*"))
 
 
-def test_a_folder_in_format_1_opens_whole(tmp_path, releases_of_format_1):
+def test_a_folder_in_format_1_opens_whole(tmp_path):
     """The folder was written by version 0.1.0. Never write it again: add another for a new format."""
     output = Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
     stored = contents(output / "runs")
-    tiny = Variant("tiny a2c", "a2c", conf=output / "tiny.yml")
-    settings = {"seeds": 2, "n_timesteps": 200, "evaluations": 2, "eval_episodes": 5}
-    again = compare(tiny, "FrozenLake-v1", output=output, **settings)
+    summary, results = write_report(output), read_results(output)
 
-    assert (again.n_trained, contents(output / "runs")) == (0, stored)
+    assert contents(output / "runs") == stored
     expected = pd.read_csv(FORMAT_1 / "results.csv")
-    pd.testing.assert_frame_equal(again.results[expected.columns], expected, check_dtype=False)
-    assert "Exact optimum: 0.7442" in again.summary
-    assert "**Failed:** diverges, seed 0" in again.summary
+    pd.testing.assert_frame_equal(results[expected.columns], expected, check_dtype=False)
+    assert "Exact optimum: 0.7442" in summary
+    assert "**Failed:** diverges, seed 0" in summary
     assert imread(output / "learning_curves.png").std() > 0
-    for folder in again.results["folder"].unique():
+    for folder in results["folder"].unique():
         assert A2C.load(output / folder / "FrozenLake-v1.zip").num_timesteps == 200

@@ -69,7 +69,7 @@ def build_sections(records: list[RunRecord], results: pd.DataFrame, summary: pd.
         cells = {(row["algo"], row["other"]): _probability(row) for row in pairs.to_dict("records")}
         section = Section(
             title=title,
-            method=_method(runs[0]),
+            method=_method((finished or runs)[0]),
             notes=list(_notes(finished)),
             verdict=verdict(scores, pairs, len(failures)),
             scores=_score_table(scores) if finished else [],
@@ -101,7 +101,8 @@ def verdict(scores: pd.DataFrame, pairs: pd.DataFrame, n_failures: int) -> str:
 def _method(record: RunRecord) -> str:
     task = record["settings"]["task"]
     if "curve" in task:
-        episodes = "training episodes of its last tenth" if task["curve"] == TRAINING else "curve's last evaluation"
+        last = f", at {record['evaluations']['timesteps'][-1]:,} steps" if "evaluations" in record else ""
+        episodes = "training episodes of its last tenth" if task["curve"] == TRAINING else f"last evaluation{last}"
         return f"A run's score is its mean return in the {episodes}. Times are the monitor's, and include evaluation."
     actions = "greedy" if task["deterministic"] else "sampled"
     method = f"A run's score is its mean return over {count(task['eval_episodes'], 'episode')}"
