@@ -70,7 +70,8 @@ class ImitatingAlgorithm(FamilyAlgorithm):
         bar = tqdm(desc="imitating", unit=" passes", disable=not progress_bar)
         with bar, one_blas_thread(self.policy.networks().in_numpy):
             if is_log:
-                steps = self._fit_actor(from_log(self, teacher), 0, bar.update)
+                steps = from_log(self, teacher)
+                self._fit_actor(steps, steps.held_out(self.rng), 0, bar.update)
             else:
                 steps = self._dagger(teacher, checks.positive_int("env_steps", env_steps), bar.update)
             self._start_from(steps, bar.update)
@@ -84,15 +85,17 @@ class ImitatingAlgorithm(FamilyAlgorithm):
 
     def _dagger(self, teacher: Any, env_steps: int, on_pass: Callable[[], Any]) -> Steps:
         rounds: list[Steps] = []
-        taken = 0
+        held_out, taken = np.zeros(0, bool), 0
         for share in SHARES:
             n_steps = max(math.ceil(share * env_steps / self.n_envs), FEWEST_OF_EACH_ENV)
             learner = chooser_of(self, self, deterministic=False) if rounds else None
             rounds.append(play(self, chooser_of(teacher, self), learner, n_steps))
-            steps = self._fit_actor(Steps.joined(rounds), taken := taken + n_steps * self.n_envs, on_pass)
+            # Earlier rounds keep their split, since the network has been fitted to the rest of them.
+            held_out, taken = np.append(held_out, rounds[-1].held_out(self.rng)), taken + n_steps * self.n_envs
+            self._fit_actor(steps := Steps.joined(rounds), held_out, taken, on_pass)
         return steps
 
-    def _fit_actor(self, steps: Steps, env_steps: int, on_pass: Callable[[], Any]) -> Steps:
+    def _fit_actor(self, steps: Steps, held_out: np.ndarray, env_steps: int, on_pass: Callable[[], Any]) -> None:
         policy, count = self.policy, len(steps.last)
         if count < FEWEST_STEPS:
             raise ValueError(f"imitate needs at least {FEWEST_STEPS} steps, got {count}.")
@@ -101,9 +104,7 @@ class ImitatingAlgorithm(FamilyAlgorithm):
         if steps.forbidden.size:
             policy.note_masks(steps.observations, ~steps.forbidden)
         likelihood = Likelihood(policy.action_codec.distribution, policy.squash_output)
-        judged = fit(
-            policy.networks().actor, inputs, steps.labels, steps.held_out(self.rng), likelihood, self.rng, on_pass
-        )
+        judged = fit(policy.networks().actor, inputs, steps.labels, held_out, likelihood, self.rng, on_pass)
         wrong_share, errors = likelihood.errors(*judged)
         if wrong_share is not None:  # A teacher without noise leaves nothing else to be tried. The greedy choices stay.
             factor = likelihood.softening(judged[0])
@@ -113,7 +114,6 @@ class ImitatingAlgorithm(FamilyAlgorithm):
             self._take_spread(np.maximum(errors, LEAST_STD), judged[0])
         error = float(np.sqrt(np.mean(errors**2))) if errors.size else None
         self.imitation = Imitation(count, env_steps, wrong_share, error)
-        return steps
 
     @abstractmethod
     def _take_units(self, inputs: Any) -> None:

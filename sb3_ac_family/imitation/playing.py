@@ -66,7 +66,7 @@ def play(model: Any, teacher: Chooser, learner: Chooser | None, n_steps: int) ->
     steps = Steps(*columns).select(is_real)
     checks.require_finite("observation", steps.following)
     last = steps.last | (np.diff(envs[is_real], append=-1) != 0)
-    return steps._replace(last=last, forbidden=steps.forbidden if steps.forbidden.any() else steps.forbidden[:, :0])
+    return steps._replace(last=last)
 
 
 def _as_the_env_gave(observation: Any, model: Any, transposed: list[Any]) -> Any:

@@ -33,12 +33,8 @@ class Steps(NamedTuple):
 
     @classmethod
     def joined(cls, parts: list["Steps"]) -> "Steps":
-        width = max(part.forbidden.shape[1] for part in parts)
-        free = [np.zeros((len(part.last), width), bool) for part in parts]
-        filled = [
-            part if part.forbidden.size else part._replace(forbidden=own) for part, own in zip(parts, free, strict=True)
-        ]
-        return cls(*concatenate(map(tuple, filled)))
+        steps = cls(*concatenate(map(tuple, parts)))
+        return steps if steps.forbidden.any() else steps._replace(forbidden=steps.forbidden[:, :0])
 
     def select(self, rows: Any) -> "Steps":
         return Steps(*take(tuple(self), rows))

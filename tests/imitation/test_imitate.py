@@ -320,3 +320,17 @@ def test_empty_stacks_and_a_log_without_the_critics_part(entity, tmp_path):
 def test_large_actions_without_bounds_are_refused():
     with pytest.raises(ValueError, match="Give the space bounds"):
         NPG("MlpPolicy", Sampled(KELVIN, spaces.Box(0, np.inf, (1,)))).imitate(controller)
+
+
+def test_no_step_is_held_out_after_it_was_fitted_to(monkeypatch):
+    splits = []
+
+    def recording(network, inputs, targets, held_out, *rest):
+        splits.append(held_out)
+        return fitting.fit(network, inputs, targets, held_out, *rest)
+
+    monkeypatch.setattr("sb3_ac_family.core.imitating.fit", recording)
+    NPG("MlpPolicy", plant(), seed=0).imitate(controller, env_steps=400)
+    assert len(splits) > 1
+    for split in splits:
+        np.testing.assert_array_equal(split, splits[-1][: len(split)])
