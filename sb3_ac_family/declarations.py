@@ -32,7 +32,7 @@ class Auto:
 
 
 def auto(text: str, choose: Callable[[Any], Any]) -> Any:
-    """A default that `choose(model)` computes and `text` describes. It may read the spaces, `n_envs` and `n_steps`."""
+    """A default that `choose(model)` computes and `text` describes. It may read the envs, and `FOLLOWED` settings."""
     return Auto(text, choose)
 
 

@@ -47,7 +47,12 @@ Entropy = Annotated[float, number("a finite number", math.isfinite)]
 
 
 def _tau(model: Any) -> float:
-    return 0.02 if model.target_update_interval in (None, 1) else 1.0
+    is_left_open = "target_update_interval" in model._automatic
+    return 0.02 if is_left_open or model.target_update_interval in (None, 1) else 1.0
+
+
+def _target_interval(model: Any) -> int:
+    return 100 if "tau" not in model._automatic and model.tau == 1 else 1
 
 
 def _target_entropy(model: Any) -> float:
@@ -75,7 +80,7 @@ class PathwisePG(ReplayAlgorithm):
     learning_rate: Rate = setting(default=FALLING_RATE, doc="Of the actor and the critics.")  # type: ignore[assignment]
     policy_delay: Count = setting(default=2, doc="Steps of the critics for each step of the actor.")
     target_update_interval: Count | None = setting(
-        default=None, doc="Gradient steps between updates of the targets. None means 1, or 100 if `tau` is 1."
+        default=auto("1, or 100 if tau is 1", _target_interval), doc="Gradient steps between updates of the targets."
     )
     tau: PositiveFraction = setting(
         default=auto("0.02, or 1 if target_update_interval is above 1", _tau),
@@ -199,7 +204,7 @@ class PathwisePG(ReplayAlgorithm):
         self._log_stats(self._updates(gradient_steps, batch_size or self.batch_size))
 
     def _updates(self, count: int, batch_size: int) -> Stats:
-        networks, interval = self.policy.networks(), self._target_interval()
+        networks, interval = self.policy.networks(), self.target_update_interval or _target_interval(self)
         stats: Stats = {}
         if self._n_updates == 0:
             self._follow_data(networks)
@@ -213,9 +218,6 @@ class PathwisePG(ReplayAlgorithm):
                     self._follow_data(networks)
         return stats
 
-    def _target_interval(self) -> int:
-        return self.target_update_interval or (100 if self.tau == 1 else 1)
-
     def _follow_data(self, networks: Networks) -> None:
         self._terminates = self._terminates or any(ranks.each(replay.holds_termination(self.replay_buffer)))
         if self.policy.standardize and (self._n_updates == 0 or self.value_of(self.lr_schedule) > 0):
@@ -226,6 +228,8 @@ class PathwisePG(ReplayAlgorithm):
         """From the newest transitions, since a sample of the buffer would hide that the task has changed."""
         buffer, normalizer = self.replay_buffer, self._normalizer()
         steps = self._horizon.earlier_steps + self.num_timesteps
+        if steps < self._observed_steps:  # A new run has reset the count.
+            self._observed_steps = 0
         count = MOST_ROWS if self._n_updates == 0 else min(steps - self._observed_steps, MOST_ROWS)
         if count >= min(max(self._observed_steps, 1), UNITS_ROWS):
             self._observed_steps, observations = steps, replay.newest(buffer, buffer.observations, ranks.share(count))
@@ -294,7 +298,6 @@ class PathwisePG(ReplayAlgorithm):
     def _build(self) -> None:
         if not (isinstance(self.policy_class, type) and issubclass(self.policy_class, MlpPolicy)):
             raise ValueError(f"policy must be a name or a subclass of PathwisePG's MlpPolicy, got {self.policy_class}")
-        self.target_update_interval = self._target_interval()
         arguments = copy_dicts(self.policy_defaults | (self.policy_kwargs or {}))
         self.policy = self.policy_class(
             self.observation_space, self.action_space, self.lr_schedule, stochastic=self.stochastic_actor, **arguments

@@ -25,6 +25,8 @@ from sb3_ac_family.spaces.support import is_made_of
 
 GPU_WORK = 1e8
 """From this many rows times parameters in an update, `device="auto"` is a GPU. Below it, calls cost more than sums."""
+FOLLOWED = {"n_steps", "train_freq", "gradient_steps", "tau", "target_update_interval"}
+"""The settings on which the defaults of others depend."""
 
 
 def wrap_env(
@@ -121,7 +123,7 @@ def set_up(model: Model) -> None:
 
 
 def choose_auto_defaults(model: Model) -> None:
-    """Choose the defaults that follow the number of envs. The others among them follow `n_steps` too."""
+    """Choose the defaults that follow the envs and other settings. `n_steps` is first, since several follow it."""
     model._sized_for = model.total_envs
     for name in sorted(model._automatic, key=lambda name: name != "n_steps"):
         model.__dict__[name] = model.settings[name].checked(model.settings[name].default.choose(model))

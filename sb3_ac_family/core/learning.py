@@ -46,6 +46,8 @@ class Learner(ModelBase):
     """Its opponents, if it has played itself."""
     _unshared: list[tuple[int, Infos]] | None = state(None, copied=False)
     """While ranks learn together: the episodes that the others have not been told of."""
+    _scheduled_step: int = state(0)
+    """The step at which the schedules are read."""
     _iteration: int = state(0)
     _log_interval: int | None = state(None)
     _n_dumps: int = state(0)
@@ -201,6 +203,7 @@ class Learner(ModelBase):
         self._update_current_progress_remaining(first_step, self._total_timesteps)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        self._scheduled_step = num_timesteps
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
     def value_of(self, rate: Any) -> float:
@@ -208,7 +211,11 @@ class Learner(ModelBase):
         if not callable(rate):
             return rate
         progress = self._current_progress_remaining
-        return float(rate(self._horizon.remaining(progress, self._total_timesteps) if is_default(rate) else progress))
+        if not is_default(rate):
+            return float(rate(progress))
+        if self._total_timesteps == np.inf:
+            return float(rate(self._horizon.remaining_without_end(self._scheduled_step, self._default_budget())))
+        return float(rate(self._horizon.remaining(progress, self._total_timesteps)))
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         self.logger.record("train/learning_rate", rate := self.value_of(self.lr_schedule))

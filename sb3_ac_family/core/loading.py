@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import FloatSchedule, get_system_info
 
 from sb3_ac_family import checks
 from sb3_ac_family.core import migrations
-from sb3_ac_family.core.construction import require_spaces
+from sb3_ac_family.core.construction import FOLLOWED, require_spaces
 from sb3_ac_family.core.resuming import take_env
 from sb3_ac_family.core.saving import OWN_SCHEDULE, PARAMETERS, POSITION, UNDER_WAY
 from sb3_ac_family.experience.collector import Model
@@ -72,6 +72,8 @@ def load(kind: type[Model], file: Reader, env: Any, device: th.device | str, for
     replaced = {*changes, *file.replacements}
     data["_given"] = sorted({*data.get("_given", _unlike_defaults(kind, data)), *replaced})
     data["_automatic"] = [name for name in data.get("_automatic", ()) if name not in replaced]
+    if replaced & FOLLOWED:
+        data["_sized_for"] = 0  # So that the defaults are chosen again.
 
     model = kind(policy=data["policy_class"], env=env, device=device, _init_setup_model=False)
     vars(model).update({"use_action_mask": False} | kind.earlier_defaults | data | changes)

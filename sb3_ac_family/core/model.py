@@ -183,7 +183,7 @@ class ModelBase(Declared, BaseAlgorithm):
         self._n_changes += 1
         self._given = sorted({*self._given, name})
         self._automatic = [other for other in self._automatic if other != name]
-        if name == "n_steps":
+        if name in construction.FOLLOWED:
             construction.choose_auto_defaults(self)
         elif name == "learning_rate":
             self._setup_lr_schedule()

@@ -111,20 +111,11 @@ class ReplayAlgorithm(BufferedAlgorithm):
         vars(self)["action_noise"] = noise
 
     def _build(self) -> None:
-        self._choose_train_freq()  # `load` may have been given `gradient_steps`.
         choices = np.zeros((self.n_envs, spaces.flatdim(self.action_space)))
         self.trajectory = Trajectory(zeros(self.policy.observation_space, self.n_envs), choices)
         if not hasattr(self, "format_version"):  # A new model needs the buffer, so wrong arguments may show at once.
             self._check_combination()
             self.replay_buffer.size()
-
-    def _choose_train_freq(self) -> None:
-        if "train_freq" in self._automatic:
-            vars(self)["train_freq"] = checks.frequency("train_freq", _train_freq(self))
-
-    def _on_setting_changed(self, name: str) -> None:
-        super()._on_setting_changed(name)
-        self._choose_train_freq()
 
     @contextmanager
     def _learning(self, callback: BaseCallback) -> Iterator[None]:

@@ -49,3 +49,8 @@ class Horizon(PlainData):
         if end == math.inf or self.length(end) == end:
             return progress_remaining
         return 1 - (self.earlier_steps + (1 - progress_remaining) * end) / self.length(end)
+
+    def remaining_without_end(self, steps: int, default_budget: int) -> float:
+        """The same under an infinite budget, where SB3's share stays at 1. It is that of a loop of short calls."""
+        so_far = self.earlier_steps + steps
+        return 1 - so_far / max(default_budget, GROWTH * so_far)

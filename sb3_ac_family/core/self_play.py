@@ -96,7 +96,7 @@ def playing_itself(model: Model) -> Iterator[None]:
 
 
 def plays_itself(model: Model) -> bool:
-    return model.env is not None and bool(self_play_envs(model.env))
+    return model._pool_of_copies is not None if model.env is None else bool(self_play_envs(model.env))
 
 
 def self_play_envs(env: VecEnv) -> list[gym.Env]:

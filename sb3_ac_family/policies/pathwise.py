@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ContinuousCritic
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.td3 import policies as td3
 from torch import nn
 
@@ -259,15 +259,9 @@ def _pairs(target: nn.Module, live: nn.Module) -> list[tuple[th.Tensor, th.Tenso
     return list(zip(*([*side.parameters(), *side.buffers()] for side in (target, live)), strict=True))
 
 
-class CnnPolicy(MlpPolicy):
+class CnnPolicy(MlpPolicy, td3.CnnPolicy):
     """The same with SB3's `NatureCNN`, for images."""
 
-    def __init__(self, *args: Any, features_extractor_class: type = NatureCNN, **kwargs: Any) -> None:
-        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)
 
-
-class MultiInputPolicy(MlpPolicy):
+class MultiInputPolicy(MlpPolicy, td3.MultiInputPolicy):
     """The same with SB3's `CombinedExtractor`, for Dict and Tuple observations."""
-
-    def __init__(self, *args: Any, features_extractor_class: type = CombinedExtractor, **kwargs: Any) -> None:
-        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)

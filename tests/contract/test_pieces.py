@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ac_family import A3C, NPG, REINFORCE, MCControl, PathwisePG, QActorCritic
@@ -33,6 +33,40 @@ def test_pieces_follow_the_schedule_of_the_whole(algorithm, reset, monkeypatch):
     whole, pieces = rates(build(algorithm), 96), rates(build(algorithm), *[8] * 24, reset=reset)
     assert pieces[:8] == pytest.approx(whole[:8])
     assert pieces[8:] == pytest.approx([whole[8]] * 16), "from two thirds on, the end keeps its distance"
+
+
+@FALLING
+def test_an_infinite_budget_follows_the_schedule_of_pieces(algorithm, monkeypatch):
+    monkeypatch.setattr(algorithm, "_default_budget", lambda _: 96)
+    model, pieces = build(algorithm), rates(build(algorithm), *[8] * 12)
+    endless = rates(model, np.inf, also=[ConvertCallback(lambda *_: model.num_timesteps < 96)])
+    assert endless == pytest.approx(pieces)
+
+
+def test_the_units_of_pathwise_pg_follow_the_data_from_the_start_of_a_new_run(monkeypatch):
+    monkeypatch.setattr(PathwisePG, "_default_budget", lambda _: 240)
+    model, seen = build(PathwisePG, learning_starts=8, batch_size=8).learn(480), []
+    monkeypatch.setattr(model.policy, "follow_observations", lambda rows, **_: seen.append(len(rows)))
+    model.learn(240)
+    assert seen
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "change"),
+    [
+        (PathwisePG, {"target_update_interval": 100}),
+        (PathwisePG, {"tau": 1}),
+        (PathwisePG, {"gradient_steps": 3}),
+        (NPG, {"n_steps": 32_768}),
+    ],
+)
+def test_defaults_follow_a_setting_however_it_is_given(algorithm, change, tmp_path):
+    built, assigned = (algorithm("MlpPolicy", "Pendulum-v1", **own) for own in (change, {}))
+    assigned.save(tmp_path / "model")
+    setattr(assigned, *next(iter(change.items())))
+    for model in (assigned, algorithm.load(tmp_path / "model", **change)):
+        for name in built._automatic:
+            assert repr(getattr(model, name)) == repr(getattr(built, name)), name
 
 
 @FALLING
