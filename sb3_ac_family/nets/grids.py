@@ -37,8 +37,8 @@ class SmallCNN(BaseFeaturesExtractor):
         features_dim: The width of the linear layer.
         channels: Of the first convolution.
         normalized_image: Whether bytes come as they are, not divided by 255.
-        layer_norm: Scale each channel of an image to a root mean square of 1, and put LayerNorm before each ReLU.
-            Otherwise a channel with one small object, such as a ball, counts for little beside a wall.
+        layer_norm: Divide each channel by the root of the share of its cells that are not 0, and put LayerNorm before
+            each ReLU. Otherwise a channel with one small object, such as a ball, counts for little beside a wall.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class SmallCNN(BaseFeaturesExtractor):
         x = images.permute(0, 3, 1, 2) if self._moves_channels else images
         if not self.layer_norm:
             return self.layers(x)
-        x = x * (x.square().mean((2, 3), keepdim=True) + 1e-6).rsqrt()
+        x = x * ((x != 0).to(x.dtype).mean((2, 3), keepdim=True) + 1e-6).rsqrt()
         for layer in self.layers:
             x = layer(nn.functional.layer_norm(x, x.shape[1:]) if isinstance(layer, nn.ReLU) else x)
         return x

@@ -19,8 +19,6 @@ from sb3_ac_family.nets.features import Features
 from sb3_ac_family.nets.layers import Layers
 from sb3_ac_family.nets.network import Linearization
 
-CHUNK_ROWS = 4096
-
 
 class Memory(NamedTuple):
     """An LSTM within a network: what it reads, where its state is in the policy's memory, and what reads it."""

@@ -12,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_ac_family import A3C, NPG, REINFORCE, QActorCritic
 from sb3_ac_family.maths.arrays import PolicyInputs, to_numpy
 from sb3_ac_family.maths.sequences import Sequences, in_sequences
-from sb3_ac_family.nets import in_torch, lstm
+from sb3_ac_family.nets import compiled, in_torch
 from sb3_ac_family.nets.fisher import Fisher
 from tests.algorithms.recording import RecordingOptimizer
 from tests.networks import VECTOR, both_devices, both_paths, on_path, plain, randomize, vector
@@ -35,7 +35,7 @@ def gradient(number, parameters):
 @pytest.mark.parametrize(("path", "n_layers"), [("NumPy", 1), ("torch", 1), ("torch", 2)])
 @pytest.mark.parametrize("chunk", [4, 99])
 def test_fisher_products_are_those_of_the_dense_matrix(path, n_layers, chunk, monkeypatch):
-    for module in (lstm, in_torch):
+    for module in (compiled, in_torch):
         monkeypatch.setattr(module, "CHUNK_ROWS", chunk)
     model = NPG("MlpLstmPolicy", Probe(VECTOR, spaces.Discrete(3)), policy_kwargs=SMALL | {"n_lstm_layers": n_layers})
     policy, rng = on_path(path, model).policy, np.random.default_rng(0)

@@ -131,9 +131,17 @@ def test_weights_from_before_the_grids_had_layer_norm_keep_their_network():
     loaded, new = SmallCNN(MINATAR), SmallCNN(MINATAR)
     loaded.load_state_dict(weights)
     assert th.equal(loaded(images), earlier.layers(images.permute(0, 3, 1, 2)))
-    th.testing.assert_close(new(images * th.tensor([0.1, 1, 5, 9])), new(images), atol=1e-3, rtol=0)
     new.load_state_dict(loaded.state_dict())
     assert th.equal(new(images), loaded(images))
+
+
+def test_a_ball_counts_as_much_as_a_wall_and_a_gauge_keeps_its_level():
+    network, seen, images = SmallCNN(MINATAR), [], th.zeros(2, 10, 10, 4)
+    images[:, 3, 3, 0], images[:, 0, :, 1], images[0, ..., 2], images[1, ..., 2] = 1, 1, 0.2, 1
+    network.layers[0].register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    features = network(images)
+    np.testing.assert_allclose(seen[0].square().mean((2, 3)).sqrt(), [[1, 1, 0.2, 0], [1, 1, 1, 0]], atol=1e-3)
+    assert (features[0] - features[1]).abs().max() > 0.1
 
 
 def test_codes_in_a_grid_of_bytes_are_learned_from():
