@@ -10,17 +10,14 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from sb3_ac_family.adapters.agents import PettingZooVecEnv, is_pettingzoo
-from sb3_ac_family.adapters.base import Adapter, innermost
-from sb3_ac_family.adapters.batched import BatchedVecEnv
+from sb3_ac_family.adapters.base import Adapter
 from sb3_ac_family.adapters.flatten import flattened_if_needed
 from sb3_ac_family.adapters.gym_vector import GymVecEnv
 from sb3_ac_family.adapters.monitor import BoundedMonitor
 from sb3_ac_family.adapters.simulators import is_simulator
 from sb3_ac_family.adapters.single import GymEnvAdapter
-from sb3_ac_family.adapters.step import Step
 from sb3_ac_family.adapters.turns import TurnBasedEnv
 from sb3_ac_family.adapters.vec_env import TransposedAdapter, VecEnvAdapter, steps_as
-from sb3_ac_family.maths.arrays import Array, on_host, select
 
 
 def as_vec_env(env: Any, monitor: bool = True) -> Any:
@@ -68,11 +65,7 @@ def with_channels_first(env: Any, verbose: int, monitor: bool) -> VecEnv:
 
 def adapter_for(env: VecEnv) -> Adapter:
     """`env` itself if it is an adapter whose step methods are not overridden, or else a new adapter around it."""
-    return env if isinstance(env, Adapter) and steps_as(env, Adapter) else _around(env)
-
-
-def _around(env: VecEnv) -> VecEnvAdapter:
-    return WrappedSimulator(env) if isinstance(innermost(env), BatchedVecEnv) else VecEnvAdapter(env)
+    return env if isinstance(env, Adapter) and steps_as(env, Adapter) else VecEnvAdapter(env)
 
 
 def with_masks(env: gym.Env | VectorEnv | VecEnv) -> VecEnv:
@@ -80,39 +73,10 @@ def with_masks(env: gym.Env | VectorEnv | VecEnv) -> VecEnv:
 
     SB3's plain `evaluate_policy` then keeps to the masks. Apply it last, outside any other wrapper.
     """
-    return _around(as_vec_env(env))
+    return VecEnvAdapter(as_vec_env(env))
 
 
 def gives_masks(env: VecEnv) -> bool:
     """It resets the env to find out."""
     observations = (adapter := adapter_for(env)).reset()
     return adapter.mask_layout is not None and adapter.present_masks(observations, adapter.first_masks()) is not None
-
-
-class WrappedSimulator(VecEnvAdapter):
-    """A batched simulator inside SB3's wrappers. They give the numbers, and it knows which rows are no transition."""
-
-    _innermost: BatchedVecEnv
-
-    @property
-    def next_idle(self) -> Array | None:  # type: ignore[override]
-        return on_host(self._innermost.next_idle)
-
-    def _advance(self, actions: Array) -> Step:
-        step, inner = super()._advance(actions), self._innermost.latest
-        assert inner
-        inner = inner.on_host()
-        if inner.idle is not None:  # Before idle steps, a last observation has come through the wrappers as any other.
-            step.ends, step.truncated, step.idle = inner.ends, inner.truncated, inner.idle
-            step.last = select(inner.ends & inner.starts, step.last, step.observations)
-            step.episodes, step.is_eventful = inner.episodes, True
-        elif inner.last is None:
-            step.truncated, step.last = inner.truncated, None
-        return step
-
-    def take_logs(self) -> dict[str, float]:
-        return self._innermost.take_logs()
-
-    def _masks_after(self, step: Step) -> Array | None:
-        assert self._innermost.latest
-        return on_host(self._innermost._masks_after(self._innermost.latest))

@@ -12,12 +12,11 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ac_family.adapters.base import shares_envs
-from sb3_ac_family.adapters.choice import WrappedSimulator, with_masks
+from sb3_ac_family.adapters.choice import with_masks
 from sb3_ac_family.adapters.vec_env import VecEnvAdapter
 from sb3_ac_family.spaces.masks import option_counts
 
 MOVES = ("reset", "step", "step_async", "step_wait")
-WITH_MASKS = (VecEnvAdapter, WrappedSimulator)
 
 
 class EnvProxy:
@@ -63,8 +62,8 @@ def evaluations_adapted(callback: Any, training_env: VecEnv) -> Iterator[None]:
 
 def _adapted(env: Any, training_env: VecEnv) -> Any:
     """SB3 wants the same wrappers on both envs, so `with_masks` shows on this one only if it does on the other."""
-    inner = env.venv if type(env) in WITH_MASKS else env
-    if type(training_env) in WITH_MASKS:
+    inner = env.venv if type(env) is VecEnvAdapter else env
+    if type(training_env) is VecEnvAdapter:
         return with_masks(inner)
     if not (option_counts(env.action_space) or shares_envs(env, training_env)):
         return inner

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from stable_baselines3.common.env_util import is_wrapped
@@ -23,6 +22,7 @@ from sb3_ac_family.adapters.simulators import Simulator, is_simulator
 from sb3_ac_family.adapters.step import Step, require_one_reward
 from sb3_ac_family.maths.arrays import Array, copied, leaves, like, map_arrays, namespace, on_host, precise, select
 from sb3_ac_family.spaces.flat import MAX_ENTITIES, FlatDict, needs_flattening, with_parts
+from sb3_ac_family.spaces.structure import keyed_parts
 from sb3_ac_family.spaces.support import SIMPLE_SPACES, require_observations
 
 
@@ -277,11 +277,6 @@ def _warn_of_hidden_scores(env: VectorEnv) -> None:
                 "gymnasium.make_vec(..., reward_clipping=False).",
                 stacklevel=3,
             )
-
-
-def keyed_parts(space: spaces.Space) -> dict[Any, Any]:
-    """A Dict's parts by key. Any other space is one part, under the key None."""
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
 
 def _has_channels_last(space: Any) -> bool:

@@ -16,10 +16,11 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ac_family.adapters.base import Adapter, innermost
+from sb3_ac_family.adapters.batched import BatchedVecEnv
 from sb3_ac_family.adapters.masks import plain
 from sb3_ac_family.adapters.single import step_in_turn
 from sb3_ac_family.adapters.step import Infos, Step, require_one_reward, step_of
-from sb3_ac_family.maths.arrays import Array, copied, equal, leaves, take
+from sb3_ac_family.maths.arrays import Array, copied, equal, leaves, on_host, select, take
 
 NUMPYS_COMPLAINTS = (
     "converted to Python scalars",
@@ -50,6 +51,7 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
         )
         self.render_mode, self.metadata = getattr(venv, "render_mode", None), getattr(venv, "metadata", {})
         self._innermost = innermost(venv)
+        self._simulator = self._innermost if isinstance(self._innermost, BatchedVecEnv) else None
         self._is_bare = type(venv) is DummyVecEnv and steps_as(venv, DummyVecEnv)
         self._reuse = ReuseCheck(self._innermost)
 
@@ -74,7 +76,21 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
             rewards = require_one_reward(rewards, self.num_envs)
         step = step_of(plain(observations), rewards, np.asarray(dones, bool), infos)
         self._reuse.check(step)
+        if self._simulator and self._simulator.latest:
+            _mark_as_simulated(step, self._simulator.latest.on_host())
         return step
+
+    @property
+    def next_idle(self) -> Array | None:  # type: ignore[override]
+        return on_host(self._simulator.next_idle) if self._simulator else None
+
+    def take_logs(self) -> dict[str, float]:
+        return self._simulator.take_logs() if self._simulator else {}
+
+    def _masks_after(self, step: Step) -> Array | None:
+        if self._simulator and self._simulator.latest:
+            return on_host(self._simulator._masks_after(self._simulator.latest))
+        return super()._masks_after(step)
 
     def state(self) -> dict[str, Any]:
         """A `VecNormalize`'s own file leaves out its running returns."""
@@ -92,6 +108,8 @@ class VecEnvAdapter(Adapter, VecEnvWrapper):
 
     def _has_reset_info(self, env: int) -> bool:
         """SuperSuit's fills `reset_infos` only in `reset`, and puts a new episode's mask in the step's own info."""
+        if isinstance(self._innermost, DummyVecEnv):  # Its env may give the same dict each time.
+            return True
         return self._reset_infos()[env] is not self._earlier_reset_infos[env]
 
     @cached_property
@@ -140,6 +158,16 @@ class TransposedAdapter(VecEnvAdapter, VecTransposeImage):
     def _step(self, actions: np.ndarray) -> tuple:
         self.venv.step_async(actions)
         return VecTransposeImage.step_wait(self)
+
+
+def _mark_as_simulated(step: Step, inner: Step) -> None:
+    """SB3's wrappers give the numbers, and a batched simulator inside them knows which rows are no transition."""
+    if inner.idle is not None:  # Before idle steps, a last observation has come through the wrappers as any other.
+        step.ends, step.truncated, step.idle = inner.ends, inner.truncated, inner.idle
+        step.last = select(inner.ends & inner.starts, step.last, step.observations)
+        step.episodes, step.is_eventful = inner.episodes, True
+    elif inner.last is None:
+        step.truncated, step.last = inner.truncated, None
 
 
 def steps_as(env: VecEnv, kind: type) -> bool:

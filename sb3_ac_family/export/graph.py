@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+import scipy
 import torch as th
 from gymnasium import spaces
 from torch import nn
@@ -133,7 +134,7 @@ class Table(nn.Module):
         super().__init__()
         self.index, self.codec, self.epsilon = policy.index, policy.action_codec, policy.epsilon.item()
         scores = policy.tables["q"]["value"].reshape(-1, policy.n_actions) if policy.given is None else policy.given
-        ranks = _dense_ranks(scores)
+        ranks = scipy.stats.rankdata(scores, "dense", axis=1) - 1
         if policy.skip_untried:
             ranks += policy.n_actions * (policy.tables["q"]["count"].reshape(scores.shape) > 0)
         self.register_buffer("ranks", th.as_tensor(ranks, dtype=th.float32))
@@ -155,10 +156,3 @@ class Table(nn.Module):
         else:
             probabilities = normalised(self.given[cells] * allowed)
         return self.codec.decode(ranks.argmax(1)), (), {"probabilities": probabilities}
-
-
-def _dense_ranks(scores: np.ndarray) -> np.ndarray:
-    """In each row they count from 0, and equal scores have equal ranks."""
-    order, ranks = scores.argsort(axis=1), np.zeros(scores.shape, np.int64)
-    np.put_along_axis(ranks, order[:, 1:], (np.diff(np.take_along_axis(scores, order, 1)) > 0).cumsum(1), 1)
-    return ranks

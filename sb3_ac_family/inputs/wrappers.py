@@ -13,10 +13,12 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorObservationWrapper, VectorWrapper
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_ac_family.declarations import PlainData
+from sb3_ac_family.spaces.structure import keyed_parts
 
 IN_EACH_ENV = "each env's NormalizeObservation"
 CLOSED = "envs that were closed before any NormalizeObservation in them could be read"
@@ -63,7 +65,7 @@ def raw_inputs(env: VecEnv, ask_each_env: bool = True) -> RawInputs:
     """What `env` does now. To ask each env may take a message to every process."""
     inputs = _in_each_env(env) if ask_each_env else RawInputs()
     for inner, wrapper in _layers(env):
-        before, parts = _space(inner), _parts(_space(inner))
+        before, parts = _space(inner), keyed_parts(_space(inner))
         if statistics := _statistics(wrapper):
             name = "VecNormalize" if isinstance(wrapper, VecNormalize) else "NormalizeObservation"
             inputs.obstacle = f"a second normaliser, {name}" if inputs.normalized else inputs.obstacle
@@ -100,7 +102,7 @@ def give_statistics(env: VecEnv, inputs: RawInputs, count: int) -> None:
             fill(rms, key, wrapper.epsilon)
     if _in_each_env(env).normalized:
         call = _caller(env)
-        own = zip(call("get_wrapper_attr", "obs_rms"), call("get_wrapper_attr", "epsilon"), strict=True)
+        own = zip(call("get_wrapper_attr", "obs_rms"), _epsilons(env), strict=True)
         filled = [fill(rms, None, epsilon) for rms, epsilon in own]
         if not hasattr(_pool(env), "envs"):  # Those were copies, from other processes.
             call("set_wrapper_attr", "obs_rms", filled[0])
@@ -152,7 +154,7 @@ def _in_each_env(env: VecEnv) -> RawInputs:
             return RawInputs()
         if not all(is_normalized):
             return RawInputs(obstacle="NormalizeObservation in only some of its envs")
-        own, epsilon = call("get_wrapper_attr", "obs_rms"), call("get_wrapper_attr", "epsilon")[0]
+        own, epsilon = call("get_wrapper_attr", "obs_rms"), _epsilons(env)[0]
         names = re.findall(r"<(\w+)", call("__str__")[0])
     except (EOFError, OSError, gym.error.ClosedEnvironmentError, gym.error.AlreadyPendingCallError):
         return RawInputs(obstacle=CLOSED if could_be_gymnasiums(env.unwrapped.observation_space) else None)
@@ -166,6 +168,13 @@ def _in_each_env(env: VecEnv) -> RawInputs:
     elif (outermost := next(name for name in [*names, "?"] if name not in KEEP_OBSERVATIONS)) != "NormalizeObservation":
         inputs.obstacle = _outside(outermost, "NormalizeObservation")
     return inputs
+
+
+def _epsilons(env: VecEnv) -> list[float]:
+    """A search by name finds that of a `NormalizeReward` first, so it serves only for envs in other processes."""
+    if members := getattr(_pool(env), "envs", None):
+        return [vars(unwrap_wrapper(member, wrappers.NormalizeObservation))["epsilon"] for member in members]
+    return _caller(env)("get_wrapper_attr", "epsilon")
 
 
 def _are_normalized(env: VecEnv) -> list[bool]:
@@ -197,7 +206,3 @@ def _space(env: Any) -> spaces.Space:
     """That of one env. SuperSuit's vector envs have no `single_observation_space`, and give it as SB3's do."""
     space = env.observation_space
     return space if isinstance(env, VecEnv) else getattr(env, "single_observation_space", space)
-
-
-def _parts(space: spaces.Space) -> dict[Any, Any]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}

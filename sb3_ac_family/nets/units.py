@@ -14,6 +14,7 @@ from torch import nn
 from sb3_ac_family.maths.arrays import Array, like, namespace, precise
 from sb3_ac_family.maths.robust import OUTLIER_DEVIATIONS, in_order, sparse_spread, typical_deviation
 from sb3_ac_family.spaces.flat import PRESENT, sets_of
+from sb3_ac_family.spaces.structure import keyed_parts
 
 KNEE, BOUND = 4.0, 16.0
 """A standardised observation is linear up to `KNEE`, and then grows like a logarithm up to `BOUND`."""
@@ -154,7 +155,7 @@ class Standardized(BaseFeaturesExtractor):
     def __init__(self, space: spaces.Space, extractor: BaseFeaturesExtractor, float_images: bool) -> None:
         super().__init__(space, extractor.features_dim)
         self.extractor = extractor
-        parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        parts = keyed_parts(space)
         self._sets = sets_of(space)  # All entities of a set have the same units.
         scalers = {
             key: Standardize(part.shape[key in self._sets :], wide=not np.can_cast(part.dtype, np.float32))

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import create_empty_array
 
 from sb3_ac_family.maths.arrays import n_rows
-from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, nested, part_at, parts_of
+from sb3_ac_family.spaces.structure import Path, given_at, leaves_of, name_of, nested, parts_of
 
 MAX_ENTITIES = 64
 PRESENT = "/present"
@@ -57,16 +57,14 @@ class FlatDict(spaces.Dict):
         """
         flat = {}
         for key, path in self._paths.items():
-            try:
-                value = part_at(observation, path)
-            except (LookupError, TypeError):
+            if (value := given_at(observation, path)) is None:
                 continue
             if key not in self.sets:
                 flat[key] = value
             elif is_batch:
                 padded = [self._padded(key, self._rows(key, entities)) for entities in value]
                 flat[key], flat[key + PRESENT] = map(np.stack, zip(*padded, strict=True))
-            elif value is not None:
+            else:
                 flat[key], flat[key + PRESENT] = self._padded(key, self._rows(key, value))
         return flat
 
@@ -104,11 +102,9 @@ class FlatDict(spaces.Dict):
     def _is_batch(self, observation: Any) -> bool:
         """Only a part of a fixed shape can tell. Without one, it is a single observation."""
         for key, path in self._paths.items() if self.sets else ():
-            if key not in self.sets and isinstance(observation, dict | tuple):
-                try:
-                    return np.ndim(part_at(observation, path)) > len(self[key].shape or ())
-                except (LookupError, TypeError):
-                    continue
+            value = given_at(observation, path) if isinstance(observation, dict | tuple) else None
+            if key not in self.sets and value is not None:
+                return np.ndim(value) > len(self[key].shape or ())
         return False
 
     def _rows(self, key: str, entities: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_ac_family.maths.arrays import Array, like, namespace, on_host
-from sb3_ac_family.spaces.structure import Path, leaves_of, name_of, original_of, part_at, parts_of
+from sb3_ac_family.spaces.structure import Path, given_at, leaves_of, name_of, original_of, parts_of
 
 MASK_PART = "action_mask"
 
@@ -47,7 +47,7 @@ class MaskLayout:
     def rows(self, masks: Any, n_rows: int) -> Array:
         """Masks in any usual form as booleans, with a row for each observation."""
         if self._parts and isinstance(masks, dict | tuple):
-            return self._of_parts({path: _given_at(masks, path) for path in self._parts}, n_rows)
+            return self._of_parts({path: given_at(masks, path) for path in self._parts}, n_rows)
         if isinstance(masks, tuple) and all(getattr(part, "ndim", 0) == 2 for part in masks):  # A batch for each group.
             masks = namespace(masks[0]).concatenate(masks, axis=1)
         if not hasattr(masks, "dtype") or masks.dtype == object:
@@ -105,13 +105,6 @@ class MaskLayout:
         if not (counts := numbers @ like(self._members, numbers)).all():
             row = int(np.flatnonzero((on_host(counts) == 0).any(axis=1))[0])
             raise ValueError(f"The action mask allows no action {place(row)}.")
-
-
-def _given_at(masks: Any, path: Path) -> Any:
-    try:
-        return part_at(masks, path)
-    except (LookupError, TypeError):
-        return None
 
 
 def _flat(masks: Any) -> np.ndarray:

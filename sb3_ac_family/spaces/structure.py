@@ -16,6 +16,11 @@ def parts_of(space: spaces.Space) -> dict[Any, spaces.Space]:
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
 
 
+def keyed_parts(space: spaces.Space) -> dict[Any, Any]:
+    """A Dict's parts by key. Any other space is one part, under the key None."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+
 def leaves_of(space: Any) -> dict[Path, Any]:
     """The innermost parts, depth first. A space that has no parts is its own, at the empty path."""
     if not (parts := parts_of(space)):
@@ -27,6 +32,14 @@ def part_at(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
     return value
+
+
+def given_at(value: Any, path: Path) -> Any:
+    """None if there is no such part."""
+    try:
+        return part_at(value, path)
+    except (LookupError, TypeError):
+        return None
 
 
 def nested(space: spaces.Space, leaves: Iterator[Any]) -> Any:

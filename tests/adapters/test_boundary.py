@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_ac_family import A3C, NPG, REINFORCE, GymVecEnv, MCPrediction, TDLambdaActorCritic
 from sb3_ac_family.adapters.batched import BatchedVecEnv, VectorInfos
@@ -144,6 +144,23 @@ class ForeignWithMasks(Foreign):
     def step_wait(self):
         observations, rewards, terminated, _, info = self.venv.step(self.actions)
         return observations, rewards, terminated, [{"action_mask": mask} for mask in info["action_mask"]]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+def test_an_env_may_give_the_same_info_dict_each_time(wrap):
+    class OneInfo(Probe):
+        def reset(self, **options):
+            self.info = vars(self).get("info", {})
+            self.info["action_mask"] = np.int8([1, 0])
+            return super().reset(**options)[0], self.info
+
+        def step(self, action):
+            self.info["action_mask"] = np.int8([0, 1])
+            return *super().step(action)[:2], True, False, self.info
+
+    env = OneInfo(spaces.Box(0, 1, (1,)))
+    NPG("MlpPolicy", wrap(make_vec_env(lambda: env)), n_steps=8).learn(8)
+    assert np.ravel(env.actions).tolist() == [0] * 8
 
 
 def test_a_new_episodes_mask_may_be_in_the_steps_own_info():

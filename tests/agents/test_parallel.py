@@ -65,6 +65,19 @@ def test_a_time_limit_bootstraps_from_the_agents_last_observation(wrap):
     assert model.trajectory.notes["idle"][:4].tolist() == [[0, 0, 1]] * 2 + [[0, 1, 0]] * 2
 
 
+def test_absent_agents_are_idle_also_where_images_are_transposed():
+    class Seeing(Shifts):
+        def observation_space(self, agent):
+            return spaces.Box(0, 255, (8, 8, 3), np.uint8)
+
+        def _seen(self, agents):
+            states, infos = super()._seen(agents)
+            return {agent: np.full((8, 8, 3), state, np.uint8) for agent, state in states.items()}, infos
+
+    model = NPG("CnnPolicy", Seeing(masked=True), n_steps=8).learn(1)
+    assert model.trajectory.notes["idle"][:4].tolist() == [[0, 0, 1]] * 2 + [[0, 1, 0]] * 2
+
+
 def test_memory_begins_empty_when_an_agent_joins():
     model = NPG("MlpLstmPolicy", Shifts(), n_steps=8, seed=0).learn(1)
     begins = [[not model.trajectory.memory_before(step)[row].any() for step in range(2, 7)] for row in (0, 2)]

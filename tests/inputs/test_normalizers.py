@@ -211,3 +211,9 @@ def test_gymnasiums_normaliser_is_refused_where_only_vec_normalize_can_be_follow
     manager = ExperimentManager(argparse.Namespace(), "npg", "CartPole-v1", str(tmp_path), hyperparams=entry, verbose=0)
     with pytest.raises(ValueError, match="normalize: true"):
         manager.setup_experiment()
+
+
+def test_the_epsilon_is_that_of_the_observations_normaliser():
+    inner = wrappers.NormalizeObservation(Far(), epsilon=50)
+    _, std, _ = inputs_of(trained(wrappers.NormalizeReward(inner))).normalized[None]
+    np.testing.assert_allclose(std, np.sqrt(inner.obs_rms.var + 50), rtol=1e-5)
