@@ -100,10 +100,10 @@ def set_up(model: Model) -> None:
         )
     if model.n_ranks > 1 and th.cuda.is_available():
         th.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % th.cuda.device_count())
-    if model._sized_for != model.total_envs:
-        choose_auto_defaults(model)
     checked = {name: item.checked(getattr(model, name)) for name, item in model.settings.items() if item.rule}
     model.__dict__.update(checked)
+    if model._sized_for != model.total_envs:
+        choose_auto_defaults(model)
     model.check_spaces(model.observation_space, model.action_space)
     if model.env is not None:
         model.collector.attach(model.env)
