@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 export OMP_NUM_THREADS ?= 1
 
-.PHONY: demo test test-device test-slow test-versions check docs results
+.PHONY: demo test test-device test-slow test-versions check docs results speed
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/npg_cartpole.py
@@ -53,6 +53,15 @@ docs: $(INSTALLED)
 results: $(INSTALLED)
 	$(BIN)/pip install -q -e ".[mujoco,box2d]"
 	$(BIN)/python -m benchmarks.results
+
+# Every figure of docs/speed.md but the GPU's. Some are of wall time, so the machine must be otherwise idle.
+SPEED ?= speed interfaces fast_path "spaces speed --seeds 1200" "batched cartpole pong" pathwise_speed \
+	"agents cost --seeds 1301" time_to_solve "distributed --seeds 1200 1201 1202" "growth batched" tabular_speed logged \
+	"imitation growth --algos NPG --seeds 1100" compare_report
+
+speed: $(INSTALLED)
+	$(BIN)/pip install -q -e ".[benchmarks]"
+	for command in $(SPEED); do echo "## $$command"; $(BIN)/python -m benchmarks.$$command || exit 1; done
 
 # torch is pinned to the version that the tests and the figures were run with.
 $(INSTALLED): pyproject.toml $(wildcard hook/*.p*)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -23,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """Otherwise every full garbage collection walks all that torch and the other libraries have imported."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (IS_FAKE or th.cuda.is_available()):
         pytest.skip("needs a GPU")
@@ -32,6 +38,20 @@ def pytest_runtest_setup(item):
 def seeded_generators():
     """A model without a seed draws from the global generators, which must not depend on the tests before it."""
     set_random_seed(0)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch, tmp_path_factory):
+    """`compare` starts no process to train in, which takes seconds. `compare/test_running.py` covers those."""
+    from sb3_ac_family.compare.experiments import Outcome
+    from sb3_ac_family.compare.running import local
+    from sb3_ac_family.compare.running.training import train
+
+    def execute(runs, *_):
+        for index, run in enumerate(runs):
+            yield index, Outcome(train(run, tmp_path_factory.mktemp("run") / "zoo", lambda share: None), {})
+
+    monkeypatch.setattr(local, "execute", execute)
 
 
 @pytest.fixture

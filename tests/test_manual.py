@@ -45,7 +45,7 @@ def users_files(small_budgets, monkeypatch):
 
 
 @pages(lambda page: blocks(page, "python"))
-def test_python(page, users_files):
+def test_python(page, users_files, in_this_process):
     code = "\n".join(code for title, code in blocks(page, "python") if not title)
     exec(compile(code, page.name, "exec"), {"__name__": "__main__"})
 

@@ -158,7 +158,7 @@ def test_the_zoos_commands_train_and_enjoy(algo, tmp_path, monkeypatch, capsys):
     assert {"0.monitor.csv", "evaluations.npz"} <= {path.name for path in (tmp_path / algo / "Shifts-v0_1").iterdir()}
 
 
-def test_compare_scores_the_agents(tmp_path):
+def test_compare_scores_the_agents(tmp_path, in_this_process):
     options = {"n_timesteps": 64, "evaluations": 1, "eval_episodes": 6, "seeds": 1, "jobs": 1, "progress_bar": False}
     compare("npg", "Shifts-v0", output=tmp_path, gym_packages="tests.agents.tasks", **options)
     assert read_results(tmp_path)["mean_return"].tolist() == pytest.approx([26 / 3])

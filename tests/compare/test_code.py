@@ -22,7 +22,6 @@ from sb3_ac_family.compare.analysis.results import load
 from sb3_ac_family.compare.experiments import Outcome, Run, to_json
 from sb3_ac_family.compare.provenance import modules
 from sb3_ac_family.compare.provenance.code import task_code
-from sb3_ac_family.compare.running import local
 from sb3_ac_family.compare.running.training import train
 from tests.compare.helpers import contents, plan, store_scores
 
@@ -112,15 +111,6 @@ def edit(tmp_path, monkeypatch):
     edit("own_algo.py", "", "")
     yield edit
     forget()
-
-
-@pytest.fixture
-def in_this_process(monkeypatch, tmp_path_factory):
-    def execute(runs, *_):
-        for index, run in enumerate(runs):
-            yield index, Outcome(train(run, tmp_path_factory.mktemp("run") / "zoo", lambda share: None), {})
-
-    monkeypatch.setattr(local, "execute", execute)
 
 
 def planned(tmp_path):

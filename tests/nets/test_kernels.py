@@ -97,10 +97,11 @@ def test_predict_gives_what_sb3s_does(kind, observations, actions, settings):
         )
 
 
-def test_a_seed_gives_the_same_weights_with_any_number_of_threads():
+def test_later_starts_compile_nothing_and_give_the_same_weights_with_any_number_of_threads():
     load_kernels()
     runs = [start(WEIGHTS, OMP_NUM_THREADS=count) for count in ("1", "2")]
-    (one, _), (two, _) = (run.communicate() for run in runs)
+    (one, messages), (two, _) = (run.communicate() for run in runs)
+    assert "compiling its kernels" not in messages
     assert one.split()[0] == two.split()[0]
     assert (one.split()[1], two.split()[1]) == ("False", "True")
 
@@ -122,11 +123,6 @@ def compiles(process):
     message = process.communicate()[1]
     assert process.returncode == 0, message
     return "compiling its kernels" in message
-
-
-def test_a_later_start_compiles_nothing():
-    load_kernels()
-    assert not compiles(start())
 
 
 @pytest.mark.slow

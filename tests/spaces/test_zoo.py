@@ -38,7 +38,7 @@ def test_the_error_of_the_zoos_own_ppo_names_options_with_which_it_starts(task, 
     assert model.env.step(model.predict(model.env.reset())[0])[1].shape == (model.n_envs,)
 
 
-def test_compare_runs_ours_beside_ppo(tmp_path):
+def test_compare_runs_ours_beside_ppo(tmp_path, in_this_process):
     options = {"n_timesteps": 64, "evaluations": 1, "eval_episodes": 2, "seeds": 1, "jobs": 1, "progress_bar": False}
     result = compare(["npg", "ppo"], "NestedHybrid-v0", output=tmp_path, gym_packages="tests.spaces.tasks", **options)
     assert set(read_results(tmp_path)["algo"]) == {"npg", "ppo"}, result

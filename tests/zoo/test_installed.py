@@ -58,12 +58,6 @@ def test_train_then_enjoy(python, trained):
     assert float(output.split("Mean reward: ")[1].split()[0]) > 50
 
 
-def test_record_video(python, trained):
-    command = "-m rl_zoo3.record_video --algo npg --env CartPole-v1 -f logs --exp-id 1 -n 10 --no-render"
-    python(*command.split())
-    assert list(trained.glob("videos/*.mp4"))
-
-
 def test_every_other_command_and_algorithm(python, trained):
     """Through the function behind the `rl_zoo3` command, in one process because each start takes seconds."""
     commands = [
@@ -80,14 +74,17 @@ def test_every_other_command_and_algorithm(python, trained):
             f"train {task} -n 200 -optimize --n-trials 1 --n-evaluations 1 --eval-episodes 1 --no-optim-plots --seed 1",
         ]
     script = f"""
-        import sys
+        import runpy, sys
         from rl_zoo3.cli import main
         for command in {commands}:
             sys.argv = ["rl_zoo3", *command.split()]
             main()
+        sys.argv[1:] = "--algo npg --env CartPole-v1 -f logs --exp-id 1 -n 10 --no-render".split()
+        runpy.run_module("rl_zoo3.record_video", run_name="__main__")
     """
     assert "Loading pretrained agent" in python("-c", textwrap.dedent(script))
     assert (python.folder / "results.pkl").exists()
+    assert list(trained.glob("videos/*.mp4"))
     for key in ALGORITHMS:
         assert "COMPLETE" in next(python.folder.glob(f"each/{key}/report_*.csv")).read_text()
 
