@@ -1,7 +1,13 @@
 import gc
 import os
 import signal
+import sys
+from pathlib import Path
 
+import tests.startup.sitecustomize
+
+sys.path.append(startup := str(Path(__file__).with_name("startup")))
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), startup])
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -56,7 +62,7 @@ def in_this_process(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def small_budgets(monkeypatch, tmp_path):
-    """Run in an empty folder, with every `learn` cut to 600 steps."""
+    """Run in an empty folder, with every `learn` of over 2,500 steps cut to 600."""
     import matplotlib.pyplot as plt
 
     from sb3_ac_family.core.algorithm import FamilyAlgorithm
@@ -64,7 +70,7 @@ def small_budgets(monkeypatch, tmp_path):
     learn = FamilyAlgorithm.learn
 
     def briefly(model, total_timesteps=None, *args, **kwargs):
-        return learn(model, min(total_timesteps or 600, 600), *args, **kwargs)
+        return learn(model, total_timesteps if 0 < (total_timesteps or 0) <= 2500 else 600, *args, **kwargs)
 
     monkeypatch.setattr(FamilyAlgorithm, "learn", briefly)
     monkeypatch.chdir(tmp_path)

@@ -1,6 +1,5 @@
 """The notebooks, in a real kernel and on small budgets, and what a notebook shows of a model and of a comparison."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -25,7 +24,6 @@ def run(name, parameters, folder, monkeypatch, more=lambda source: source):
     for cell in code:
         cell.source = parameters if "parameters" in cell.metadata.get("tags", ()) else more(cell.source)
     monkeypatch.delenv("MPLBACKEND")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(folder / "ipython"))
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
     return {source: cell.outputs for source, cell in zip(sources, code, strict=True)}

@@ -68,12 +68,12 @@ def _threads_that_wait_their_turn() -> Iterator[None]:
 
 
 def _require_alike(model: Model, budget: float) -> None:
+    own = {name: value for name in model.settings if isinstance(value := getattr(model, name), int | float)}
+    own |= {"n_envs": model.n_envs, "total_timesteps": budget, "num_timesteps": model.num_timesteps}
+    first, *others = ranks.gathered(own)  # Before any refusal, which would cut off a rank that is still connecting.
     if model.get_vec_normalize_env():
         raise ValueError("With distributed=True each rank's VecNormalize would differ. Standard units replace it.")
     refuse_gymnasiums_normalizer(model.env, "whose statistics would differ from rank to rank.")
-    own = {name: value for name in model.settings if isinstance(value := getattr(model, name), int | float)}
-    own |= {"n_envs": model.n_envs, "total_timesteps": budget, "num_timesteps": model.num_timesteps}
-    first, *others = ranks.gathered(own)
     for name in sorted(first.keys() - {"seed", "verbose"}):
         if len(values := {first[name], *(other.get(name) for other in others)}) > 1:
             raise ValueError(f"All ranks must have the same {name}, but they have {values}")

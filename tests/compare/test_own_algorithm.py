@@ -59,7 +59,7 @@ def new_class():
 
 
 def test_classes_of_a_module_and_of_a_script_train_and_are_stored(entries):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")])}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "examples")])}
     entries.with_name("script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], env=environment, capture_output=True, text=True)
     failure = {f"frail on {PROBE}, seed 0": "AssertionError: my own rule ran"}

@@ -20,7 +20,6 @@ from tests.compare.envs import Probe
 from tests.compare.helpers import PACKAGE, ROOT, SMALL, contents, has_ended, plan, script, wait_until
 
 TROUBLED = "lab/Troubled-v2"
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
 def waiting_pid(gate):
@@ -91,7 +90,7 @@ def test_a_run_does_not_read_its_input_and_ends_when_the_command_is_killed(tmp_p
     program = "import sys; sys.modules.update(dask=None, distributed=None); from sb3_ac_family.cli import main; main()"
     words = ["compare", "--algos", "a2c", "--envs", TROUBLED, "--env-kwargs", f"gate:{str(gate)!r}", *SMALL]
     words += ["--first-seed", "1", "--seeds", "1", "-o", str(tmp_path / "out")]
-    environment = {**ENVIRONMENT, "TMPDIR": str(tmp_path)}
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", program, *words], env=environment, stdin=subprocess.PIPE) as command:
         try:
             trainer = waiting_pid(gate)
@@ -140,7 +139,7 @@ def test_a_users_cluster_needs_no_shared_disk_survives_a_lost_worker_and_heeds_c
         pool = stack.enter_context(ThreadPoolExecutor())
 
         def start(*words):
-            environment = {**ENVIRONMENT, "TMPDIR": str(there)}
+            environment = {**os.environ, "TMPDIR": str(there)}
             process = stack.enter_context(
                 subprocess.Popen([script("dask"), *words, *loopback], cwd=there, env=environment)
             )

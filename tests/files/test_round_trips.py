@@ -152,9 +152,7 @@ def test_a_class_from_a_script(tmp_path):
         "import torch, sb3_ac_family\nclass Bend(torch.nn.Tanh): ...\n"
         "sb3_ac_family.NPG('MlpPolicy', 'CartPole-v1', policy_kwargs={'activation_fn': Bend}).save('model')"
     )
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, check=True, env={"PYTHONPATH": str(Path(__file__).parents[2])}
-    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     with pytest.raises(ValueError, match=r"__main__\.Bend.*custom_objects"):
         NPG.load(tmp_path / "model")
     assert NPG.load(tmp_path / "model", custom_objects={"Bend": th.nn.ELU}).policy.activation_fn is th.nn.ELU

@@ -14,7 +14,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-import sb3_ac_family
 from sb3_ac_family import NPG, PathwisePG, kernels
 from sb3_ac_family.experience import acting
 from sb3_ac_family.kernels.compiling import load_kernels, sources_digest
@@ -115,7 +114,7 @@ def test_an_edit_to_any_kernels_file_changes_the_cache(tmp_path):
 
 
 def start(script=BUILD, **variables):
-    variables = os.environ | {"PYTHONPATH": str(Path(sb3_ac_family.__file__).parents[1])} | variables
+    variables = os.environ | variables
     return subprocess.Popen([sys.executable, "-c", script], env=variables, stdout=PIPE, stderr=PIPE, text=True)
 
 
