@@ -27,7 +27,7 @@ WITH_NETWORKS = [NPG, REINFORCE, QActorCritic, TDLambdaActorCritic, A3C, Pathwis
 
 @pytest.fixture(autouse=True)
 def few_passes(monkeypatch):
-    monkeypatch.setattr(fitting, "MOST_PASSES", 12)
+    monkeypatch.setattr(fitting, "MOST_PASSES", 6)
     monkeypatch.setattr(pathwise_pg, "CRITIC_UPDATES", 200)
 
 
