@@ -43,18 +43,20 @@ def table(results: pd.DataFrame) -> str:
 
 
 def draw(results: pd.DataFrame) -> None:
-    figure = Figure((10, 2.9), layout="constrained")
+    figure = Figure((10, 3.2), layout="constrained")
     for axes, (env, runs) in zip(figure.subplots(1, 4), results.groupby("env"), strict=True):
         for algo, own in runs.groupby("algo"):
             (label, colour, dashes), points = STYLES[algo], own.groupby("timesteps")
             seconds, returns = points["cpu_seconds"].mean(), points["mean_return"]
             axes.plot(seconds, returns.mean(), dashes, color=colour, label=label, marker=".")
             axes.fill_between(seconds, returns.min(), returns.max(), color=colour, alpha=0.12, linewidth=0)
-        axes.set(title=env, xlabel="CPU seconds", xlim=(0, None), ylim=(0, None))
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        axes.set(title=env, xlabel="CPU seconds", xscale="log", xlim=(7, 2000), ylim=(0, None))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.spines[["top", "right"]].set_visible(False)
     lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
+    in_order = [lines[label] for label, *_ in STYLES.values()]
+    figure.legend(handles=in_order, loc="outside lower center", ncols=len(lines), frameon=False)
     figure.axes[0].set_ylabel("greedy return")
     figure.savefig(PICTURE, dpi=110)
 
