@@ -54,10 +54,10 @@ results: $(INSTALLED)
 	$(BIN)/pip install -q -e ".[mujoco,box2d]"
 	$(BIN)/python -m benchmarks.results
 
-# Every figure of docs/speed.md but the GPU's. Some are of wall time, so the machine must be otherwise idle.
-SPEED ?= speed interfaces fast_path "spaces speed --seeds 1200" "batched cartpole pong" pathwise_speed \
-	"agents cost --seeds 1301" time_to_solve "distributed --seeds 1200 1201 1202" "growth batched" tabular_speed logged \
-	"imitation growth --algos NPG --seeds 1100" compare_report
+# Every figure of docs/speed.md but the GPU's. The last two commands take wall times, and need an idle machine.
+SPEED ?= time_to_solve pathwise_speed interfaces fast_path "spaces speed --seeds 1200" "batched cartpole pong" \
+	"agents cost --seeds 1301" "growth batched" tabular_speed logged "imitation growth --algos NPG --seeds 1100" \
+	compare_report speed "distributed --seeds 1200 1201 1202"
 
 speed: $(INSTALLED)
 	$(BIN)/pip install -q -e ".[benchmarks]"
