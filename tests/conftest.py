@@ -4,7 +4,7 @@ import signal
 import sys
 from pathlib import Path
 
-import tests.startup.sitecustomize
+import tests.startup.sitecustomize  # For this process. PYTHONPATH takes it to the others.
 
 sys.path.append(startup := str(Path(__file__).with_name("startup")))
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), startup])

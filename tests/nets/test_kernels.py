@@ -29,6 +29,7 @@ OBSERVATIONS = [
 ]
 ACTIONS = [spaces.Discrete(3, start=2), spaces.MultiDiscrete([2, 4]), spaces.Box(-2, 5, (2, 1))]
 each_space = pytest.mark.parametrize("observations", OBSERVATIONS, ids=str)
+COMPILING = "compiling its kernels"
 BUILD = "from sb3_ac_family import NPG; NPG('MlpPolicy', 'CartPole-v1', n_steps=8).learn(8)"
 WEIGHTS = """
 import os, threading, zlib, gymnasium, torch
@@ -99,8 +100,8 @@ def test_predict_gives_what_sb3s_does(kind, observations, actions, settings):
 def test_later_starts_compile_nothing_and_give_the_same_weights_with_any_number_of_threads():
     load_kernels()
     runs = [start(WEIGHTS, OMP_NUM_THREADS=count) for count in ("1", "2")]
-    (one, messages), (two, _) = (run.communicate() for run in runs)
-    assert "compiling its kernels" not in messages
+    (one, first_messages), (two, second_messages) = map(finish, runs)
+    assert COMPILING not in first_messages + second_messages
     assert one.split()[0] == two.split()[0]
     assert (one.split()[1], two.split()[1]) == ("False", "True")
 
@@ -114,14 +115,18 @@ def test_an_edit_to_any_kernels_file_changes_the_cache(tmp_path):
 
 
 def start(script=BUILD, **variables):
-    variables = os.environ | variables
-    return subprocess.Popen([sys.executable, "-c", script], env=variables, stdout=PIPE, stderr=PIPE, text=True)
+    command = [sys.executable, "-c", script]
+    return subprocess.Popen(command, env=os.environ | variables, stdout=PIPE, stderr=PIPE, text=True)
+
+
+def finish(process):
+    output, messages = process.communicate()
+    assert process.returncode == 0, messages
+    return output, messages
 
 
 def compiles(process):
-    message = process.communicate()[1]
-    assert process.returncode == 0, message
-    return "compiling its kernels" in message
+    return COMPILING in finish(process)[1]
 
 
 @pytest.mark.slow
