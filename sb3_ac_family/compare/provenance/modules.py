@@ -55,7 +55,7 @@ def is_library(module: str) -> bool:
 
 def trace(modules: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The release of each installed package that `modules` reach, and the hash of each module that may be edited."""
-    installed: dict[str, str] = {}
+    installed: set[str] = set()
     editable: dict[str, str] = {}
     waiting, seen = set(modules), {"", "__main__"}
     while waiting := waiting - seen:
@@ -65,11 +65,11 @@ def trace(modules: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
         if (path := _locate(name)) is None:
             continue
         if INSTALL_FOLDERS & set(path.parts) and (owners := _owners(package)):
-            installed |= {owner: _release(owner) for owner in owners}
+            installed.update(owners)
         else:
             editable[name], imported = _read(name, path.name, path.read_bytes())
             waiting |= imported
-    return installed, editable
+    return {owner: _release(owner) for owner in sorted(installed)}, editable
 
 
 def refuse_other_sources(planned: Mapping[str, str]) -> None:
