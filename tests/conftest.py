@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -13,10 +14,10 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
+import numpy as np
 import pytest
 import torch as th
 from hypothesis import HealthCheck, settings
-from stable_baselines3.common.utils import set_random_seed
 
 if IS_FAKE := os.environ.get("TEST_DEVICE") == "fake":
     import tests.fake_device  # noqa: F401
@@ -43,7 +44,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_generators():
     """A model without a seed draws from the global generators, which must not depend on the tests before it."""
-    set_random_seed(0)
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    # Without a GPU, `manual_seed` spends milliseconds on recording the stack.
+    (th if th.cuda.is_available() else th.default_generator).manual_seed(0)
 
 
 @pytest.fixture
@@ -62,7 +66,7 @@ def in_this_process(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def small_budgets(monkeypatch, tmp_path):
-    """Run in an empty folder, with every `learn` of over 2,500 steps cut to 600."""
+    """Run in an empty folder, with every `learn` of over 2,500 steps cut to 600. `compare` needs its own whole."""
     import matplotlib.pyplot as plt
 
     from sb3_ac_family.core.algorithm import FamilyAlgorithm

@@ -30,7 +30,11 @@ from tests.spaces.tasks import FROM_ZERO, HYBRID, NESTED, VECTOR, Sampled
 
 TWO, REAL = spaces.Discrete(2), spaces.Box(-1, 1, (1,))
 POINTS = spaces.Sequence(spaces.Box(900, 1100, (1,)), stack=True)
-SHORT = {NPG: {"n_steps": 16}, QActorCritic: {"n_steps": 16}, PathwisePG: {"learning_starts": 20, "batch_size": 8}}
+SHORT = {
+    NPG: {"n_steps": 16},
+    QActorCritic: {"n_steps": 16},
+    PathwisePG: {"learning_starts": 20, "batch_size": 8, "buffer_size": 1000},
+}
 
 
 def short(kind, env, policy="MultiInputPolicy", **settings):
